@@ -1,0 +1,143 @@
+"""Parse a command and run it. Nothing heavy is imported until the arguments are known to be sound."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from omniweave import __version__
+from omniweave.errors import OmniweaveError, SetupError
+
+VIDEO_OPTIONS = {
+    "video_fps": (float, "frames sampled per second (2)"),
+    "video_min_frames": (int, "fewest frames of a video (4)"),
+    "video_max_frames": (int, "most frames of a video (768)"),
+    "video_min_tokens": (int, "fewest tokens per pair of frames (128)"),
+    "video_max_tokens": (int, "most tokens per pair of frames (768)"),
+}
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "yes", "1")
+
+
+def _switch(parser: Any, name: str, help: str, default: bool | None = False) -> None:
+    """On when bare, and also takes true or false, as TrainingArguments' flags do."""
+    parser.add_argument(name, nargs="?", const=True, default=default, type=_boolean, metavar="BOOL", help=help)
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hub id or a folder")
+    media = parser.add_argument_group("media, overriding the processor's saved settings")
+    media.add_argument("--image_max_tokens", type=int, help="most tokens of an image")
+    for name, (kind, help) in VIDEO_OPTIONS.items():
+        media.add_argument(f"--{name}", type=kind, help=help)
+
+
+def _add_data_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", nargs="+", help="JSON, JSONL or Parquet files, or globs")
+    parser.add_argument("--max_length", type=int, default=8192, help="tokens in a pack (%(default)s)")
+    parser.add_argument("--cp_size", type=int, default=1, help="ranks that split each pack (%(default)s)")
+    _switch(parser, "--skip_bad_rows", "go on without rows that are too long or cannot be read")
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser("omniweave", description="Fine-tune and run omni-modal models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, help: str, **kwargs: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=help, description=help, allow_abbrev=False, **kwargs)
+
+    demo = command("demo", "Tune a small model on generated images, audio and video, offline.")
+    demo.add_argument("--output_dir", help="keep the data and models here, rather than in a temporary folder")
+
+    epilog = "Every flag of transformers' TrainingArguments is taken too, such as --learning_rate."
+    train = command("train", "Fine-tune a model on packed batches.", epilog=epilog)
+    train.add_argument("--config", help="a YAML file of any of these flags; may also be given first, without --config")
+    _add_model_options(train)
+    _add_data_options(train)
+    train.add_argument("--output_dir", help="for checkpoints and the final model or adapter")
+    train.add_argument("--eval_data", nargs="+", help="held-out files for the evaluation loss")
+    train.add_argument("--lora_rank", type=int, default=16, help="0 tunes the weights themselves (%(default)s)")
+    train.add_argument("--lora_alpha", type=float, help="twice the rank unless given")
+    _switch(train, "--lora_experts", "adapt experts or MLPs as well as attention (true)", True)
+    _switch(train, "--train_towers", "tune the media towers and projectors too")
+    _switch(train, "--train_projectors", "tune the projectors whole")
+    _switch(train, "--output_router_logits", "add the router's balance loss", None)
+    train.add_argument("--dtype", choices=["float32", "bfloat16"], help="bfloat16 for LoRA on a GPU, otherwise float32")
+    train.add_argument("--fsdp_size", type=int, default=1, help="ranks that shard the weights")
+    train.add_argument("--ep_size", type=int, default=1, help="of those, ranks that divide the experts")
+    _switch(train, "--tower_cache", "keep frozen towers' features on disk (on for more than one epoch)", None)
+    train.add_argument("--tower_cache_dir", help="under HF_HOME unless given")
+    train.add_argument("--tower_cache_gb", type=float, default=50, help="its size limit (%(default)s)")
+    train.add_argument("--resume_from_checkpoint", nargs="?", const=True, help="a folder; alone, the last checkpoint")
+    _switch(train, "--overwrite_output_dir", "replace an earlier run in output_dir")
+
+    generate = command("generate", "Stream a reply.")
+    _add_model_options(generate)
+    generate.add_argument("--prompt", help="the user's message")
+    generate.add_argument("--system", help="a system message")
+    generate.add_argument("--adapter", help="a PEFT adapter for the model")
+    for kind in ("image", "audio", "video"):
+        generate.add_argument(
+            f"--{kind}", dest="media", action="append", default=[], type=lambda path, kind=kind: (kind, path),
+            metavar="FILE", help=f"{kind} to put before the prompt; may be repeated",
+        )  # fmt: skip
+    _switch(generate, "--use_audio_in_video", "listen to the videos' own soundtracks", None)
+    generate.add_argument("--max_new_tokens", type=int, default=512, help="(%(default)s)")
+    generate.add_argument("--temperature", type=float, default=0, help="0 is greedy (%(default)s)")
+    generate.add_argument("--seed", type=int, default=0, help="for sampling (%(default)s)")
+
+    inspect = command("inspect", "Show lengths, packing and bad rows, without loading weights.")
+    _add_model_options(inspect)
+    _add_data_options(inspect)
+    inspect.add_argument("--show", type=int, metavar="ROW", help="the row to print with its labels, counted from 1")
+    inspect.add_argument("--plot", metavar="FILE", help="save a histogram of lengths as a picture")
+    _switch(inspect, "--json", "print only JSON")
+    return parser, commands.choices
+
+
+_REQUIRED = {"train": ("model", "data", "output_dir"), "generate": ("model", "prompt"), "inspect": ("model", "data")}
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        with open(path, "rb") as file:
+            settings = yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        raise SetupError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(settings, dict):
+        raise SetupError(f"{path} must hold `flag: value` lines")
+    return settings
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if arguments[:1] == ["train"] and arguments[1:2] and not arguments[1].startswith("-"):
+        arguments.insert(1, "--config")
+    parser, commands = _parsers()
+    options, rest = parser.parse_known_args(arguments)
+    if options.command == "train":
+        settings = _read_yaml(options.config) if options.config else {}
+        commands["train"].set_defaults(**{key: settings.pop(key) for key in vars(options) if key in settings})
+        options = parser.parse_known_args(arguments)[0]
+        options.trainer_flags, options.trainer_settings = rest, settings
+    elif rest:
+        commands[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    if missing := [f"--{name}" for name in _REQUIRED.get(options.command, ()) if getattr(options, name) is None]:
+        commands[options.command].error(f"the following arguments are required: {', '.join(missing)}")
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        importlib.import_module(f"omniweave.cli.{options.command}").run(options)
+    except (OmniweaveError, OSError) as error:
+        # A loader worker's error arrives wrapped in that worker's traceback.
+        sys.exit(f"omniweave: {str(error).rpartition(f'{type(error).__name__}: ')[2].strip()}")

@@ -1,0 +1,145 @@
+"""`omniweave train`."""
+
+import dataclasses
+import os
+import shutil
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import PeftModel, get_peft_model
+from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
+from transformers.distributed import DistributedConfig
+from transformers.trainer_utils import get_last_checkpoint
+
+from omniweave.auto import AutoOmniModel
+from omniweave.cli.common import has_fast_bfloat16, load_processor
+from omniweave.errors import SetupError
+from omniweave.processing.loading import load_conversations
+from omniweave.training import checks
+from omniweave.training.callback import PackingCallback
+from omniweave.training.checkpoints import set_aside_unfinished
+from omniweave.training.lora import freeze_towers, lora_config
+from omniweave.training.schedule import world_size
+
+_RUN_FILES = ("checkpoint-*", "config.json", "adapter_*", "model*.safetensors*", "processor_config.json", "README.md")
+
+
+def run(options: Namespace) -> Trainer:
+    args = _training_arguments(options)
+    checks.check_arguments(args)
+    _check_output_dir(options, args)
+    processor = load_processor(options)
+    packing = PackingCallback(
+        processor,
+        options.max_length,
+        options.cp_size,
+        seed=args.seed if args.data_seed is None else args.data_seed,
+        skip_bad_rows=options.skip_bad_rows,
+        tower_cache=options.tower_cache
+        if options.tower_cache is False
+        else options.tower_cache_dir or options.tower_cache,
+        tower_cache_gb=options.tower_cache_gb,
+    )
+    # The data comes first, so that a bad row is found before the weights load.
+    train_packs, eval_packs = (
+        files and packing.pack(load_conversations(files, keep_bad_rows=True))
+        for files in (options.data, options.eval_data)
+    )
+    set_seed(args.seed)
+    model = _load_model(options, args)
+    if options.overwrite_output_dir and not args.resume_from_checkpoint and args.should_save:
+        for path in _earlier_run(Path(args.output_dir)):
+            (shutil.rmtree if path.is_dir() else os.remove)(path)
+    trainer = Trainer(model, args, packing.collate, train_packs, eval_packs, processor, callbacks=[packing])
+    trainer.train(args.resume_from_checkpoint)
+    trainer.save_state()
+    trainer.save_model()
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    return trainer
+
+
+def _training_arguments(options: Namespace) -> TrainingArguments:
+    has_gpu = torch.cuda.is_available()
+    defaults = {
+        "output_dir": options.output_dir,
+        "per_device_train_batch_size": 1,
+        "remove_unused_columns": False,
+        "learning_rate": 2e-4 if options.lora_rank else 1e-5,
+        "logging_steps": 10,
+        "logging_first_step": True,
+        "eval_strategy": "epoch" if options.eval_data else "no",
+        "use_cpu": not has_gpu,
+        "bf16": has_fast_bfloat16() and not {"--fp16", "fp16"} & {*options.trainer_flags, *options.trainer_settings},
+        "dataloader_pin_memory": has_gpu,
+        "dataloader_num_workers": min(4, (os.cpu_count() or 1) // max(1, torch.cuda.device_count())) if has_gpu else 0,
+        # Trainer demands this of a sharded model, whose optimizer state the callback saves.
+        "save_only_model": options.fsdp_size > 1,
+    }
+    if unknown := options.trainer_settings.keys() - {field.name for field in dataclasses.fields(TrainingArguments)}:
+        raise SetupError(f"{options.config} has unknown settings: {', '.join(sorted(map(str, unknown)))}")
+    parser = HfArgumentParser(TrainingArguments, prog="omniweave train", usage="see omniweave train --help")
+    parser.set_defaults(**defaults | options.trainer_settings)
+    try:
+        return TrainingArguments(**vars(parser.parse_args(options.trainer_flags)))
+    except (ValueError, ImportError) as error:
+        raise SetupError(str(error)) from error
+
+
+def _earlier_run(folder: Path) -> list[Path]:
+    paths = [path for pattern in _RUN_FILES for path in folder.glob(pattern)]
+    return paths if any(path.name != "README.md" for path in paths) else []
+
+
+def _check_output_dir(options: Namespace, args: TrainingArguments) -> None:
+    folder, resume = Path(args.output_dir), options.resume_from_checkpoint
+    if folder.exists() and os.path.exists(options.model) and folder.samefile(options.model):
+        raise SetupError("--output_dir is the folder of the model being tuned: choose another")
+    if str(resume).lower() == "true":
+        with args.main_process_first(local=False):
+            if args.should_save:
+                set_aside_unfinished(folder)
+            resume = get_last_checkpoint(folder) if folder.is_dir() else None
+        if resume is None:
+            raise SetupError(f"there is no checkpoint to resume from in {folder}")
+    elif str(resume).lower() in ("none", "false"):
+        resume = None
+        if _earlier_run(folder) and not options.overwrite_output_dir:
+            raise SetupError(f"{folder} holds an earlier run: pass --resume_from_checkpoint or --overwrite_output_dir")
+    elif not os.path.isdir(resume):
+        raise SetupError(f"{resume}: no such checkpoint")
+    args.resume_from_checkpoint = resume
+
+
+def _load_model(options: Namespace, args: TrainingArguments) -> Any:
+    if options.lora_rank < 0:
+        raise SetupError("--lora_rank must be 0 for full tuning, or positive")
+    # Small updates to bfloat16 weights round away, so full tuning keeps float32 ones under autocast.
+    dtype = options.dtype or ("bfloat16" if options.lora_rank and args.bf16 else "float32")
+    loading = {"dtype": dtype, "output_router_logits": options.output_router_logits}
+    if options.fsdp_size > 1 or options.ep_size > 1:
+        if world_size() % options.fsdp_size or options.fsdp_size % options.ep_size:
+            raise SetupError(f"--ep_size must divide --fsdp_size, and that the {world_size()} process(es) launched")
+        sizes = {"fsdp_size": options.fsdp_size, "dp_replicate_size": world_size() // options.fsdp_size}
+        mixed = args.bf16 and dtype == "float32"
+        loading["distributed_config"] = DistributedConfig(**sizes, ep_size=options.ep_size, fsdp_mixed_precision=mixed)
+    elif args.device.type == "cuda":
+        loading["device_map"] = {"": args.device}
+    model = AutoOmniModel.from_pretrained(
+        os.path.abspath(options.model) if os.path.isdir(options.model) else options.model, **loading
+    )
+    if isinstance(model, PeftModel):
+        raise SetupError(
+            f"{options.model} is an adapter: give its base as --model, and resume from a checkpoint of its run"
+        )
+    if not options.lora_rank:
+        if not options.train_towers:
+            freeze_towers(model, keep_projectors=options.train_projectors)
+        return model
+    alpha = {} if options.lora_alpha is None else {"lora_alpha": options.lora_alpha}
+    parts = options.lora_experts, options.train_towers, options.train_projectors
+    return get_peft_model(model, lora_config(model, options.lora_rank, *parts, **alpha))

@@ -1,0 +1,1 @@
+"""The models, and the packed forward pass that they share."""

@@ -1,0 +1,195 @@
+"""A mixture of SwiGLU experts with a hand-written backward pass, and LoRA applied as factors.
+
+It saves its input and one pre-activation, where autograd would save several copies of every token per expert.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.integrations.moe import ExpertsInterface
+
+from omniweave.modeling.elementwise import gate, gate_backward
+from omniweave.modeling.kernels import compute_dtype, deferred, fused
+from omniweave.modeling.linear import DENSE, LowRankMap, Products, active_adapters
+
+EXPERTS_IMPLEMENTATION = "omniweave"
+_ALIGNMENT = 8  # `grouped_mm` needs strides of 16 bytes
+
+
+@dataclass
+class _GroupedProducts(Products):
+    ends: Tensor
+
+    def times(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return F.grouped_mm(rows, weight.mT, offs=self.ends)
+
+    def add_times(self, total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+        return total.add_(self.times(rows, weight))
+
+    def outer(self, grad: Tensor, rows: Tensor) -> Tensor:
+        return F.grouped_mm(grad.T, rows, offs=self.ends)
+
+
+@fused
+def _sum_choices(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1)
+
+
+@fused
+def _gate_and_scale_backward(pre: Tensor, grad: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The activation again, and the gradients of the pre-activation and of the scale."""
+    gates, ups = pre.chunk(2, -1)
+    unscaled = F.silu(gates).mul_(ups)
+    grad_scale = (unscaled * grad).sum(-1, keepdim=True)
+    return unscaled.mul_(scale), torch.cat(gate_backward(gates, ups, grad * scale), -1), grad_scale
+
+
+class _Routing:
+    """Token-expert pairs sorted by expert. Experts run one at a time, so that their rows stay in the cache."""
+
+    def __init__(self, choices: Tensor, experts: int) -> None:
+        sorted_choices, self.order = choices.flatten().sort(stable=True)
+        self.tokens = self.order // choices.shape[1]
+        limits = torch.arange(1, experts + 1, device=choices.device)
+        self.ends = torch.searchsorted(sorted_choices, limits, out_int32=True)
+        self.shape = choices.shape
+
+    def groups(self) -> list[tuple[int | slice, slice, Products]]:
+        ends = self.ends.tolist()
+        spans = zip([0, *ends], ends, strict=False)
+        return [(expert, slice(start, end), DENSE) for expert, (start, end) in enumerate(spans) if end > start]
+
+    def add_to_tokens(self, total: Tensor | None, rows: Tensor, span: slice) -> Tensor:
+        if total is None:
+            total = rows.new_zeros(self.shape[0], rows.shape[1], dtype=torch.float32)
+        return total.index_add_(0, self.tokens[span], rows.float())
+
+    def store(self, total: Tensor | None, like: Tensor, experts: int | slice, grad: Tensor) -> Tensor:
+        total = torch.zeros_like(like) if total is None else total
+        total[experts] = grad
+        return total
+
+
+class _GroupedRouting(_Routing):
+    """All experts in one grouped product, with no wait for the device and no atomic additions."""
+
+    def __init__(self, choices: Tensor, experts: int) -> None:
+        super().__init__(choices, experts)
+        ranks = torch.arange(len(self.order), device=choices.device)
+        self.places = torch.empty_like(ranks).scatter_(0, self.order, ranks).view(self.shape)
+
+    def groups(self) -> list[tuple[int | slice, slice, Products]]:
+        return [(slice(None), slice(None), _GroupedProducts(self.ends))]
+
+    def add_to_tokens(self, total: Tensor | None, rows: Tensor, span: slice) -> Tensor:
+        return _sum_choices(rows, self.places)
+
+    def store(self, total: Tensor | None, like: Tensor, experts: int | slice, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, routing: _Routing, pres: list[Tensor], rows: Tensor, scales: Tensor, *factors: Any) -> Tensor:
+        ctx.routing = routing
+        ctx.save_for_backward(rows, scales, *factors, *pres)
+        return torch.empty_like(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        rows, scales, *saved = ctx.saved_tensors
+        routing, needed, factors, pres = ctx.routing, ctx.needs_input_grad[4:], saved[:6], saved[6:]
+        grad_rows, grad_scales, grad_factors = None, torch.empty_like(scales), [None] * 6
+        for (experts, span, products), pre in zip(routing.groups(), pres, strict=True):
+            first, second = LowRankMap(*factors[:3]).select(experts), LowRankMap(*factors[3:]).select(experts)
+            grad_out = grad.index_select(0, routing.tokens[span])
+            grad_active, second_low = second.input_gradient(products, grad_out)
+            active, grad_pre, grad_scales[span] = _gate_and_scale_backward(pre, grad_active, scales[span])
+            second_grads = second.gradients(products, active, grad_out, second_low, needed[3:])
+            del grad_out, grad_active, active
+
+            grad_in, first_low = first.input_gradient(products, grad_pre)
+            grad_rows = routing.add_to_tokens(grad_rows, grad_in, span)
+            del grad_in
+            inputs = rows.index_select(0, routing.tokens[span]) if any(needed[:3]) else rows
+            for index, each in enumerate(first.gradients(products, inputs, grad_pre, first_low, needed) + second_grads):
+                if each is not None:
+                    grad_factors[index] = routing.store(grad_factors[index], factors[index], experts, each)
+        return None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
+
+
+def mixture(rows: Tensor, choices: Tensor, weights: Tensor, gate_up: LowRankMap, down: LowRankMap) -> Tensor:
+    """The weighted sum of each row's chosen experts. `choices` and `weights` are (rows, top_k)."""
+    dtype = compute_dtype(gate_up.weight)
+    rows, gate_up, down = rows.to(dtype), gate_up.to(dtype), down.to(dtype)
+    is_grouped = rows.is_cuda and dtype == torch.bfloat16 and not any(n % _ALIGNMENT for n in down.weight.shape[1:])
+    routing = (_GroupedRouting if is_grouped else _Routing)(choices, len(down.weight))
+    scales = weights.to(dtype).reshape(-1, 1).index_select(0, routing.order)
+    groups = routing.groups()
+    with torch.no_grad():
+        pres = [
+            gate_up.select(experts).apply(products, rows.index_select(0, routing.tokens[span]))
+            for experts, span, products in groups
+        ]
+
+    def finish() -> Tensor:
+        total = None
+        for (experts, span, products), pre in zip(groups, pres, strict=True):
+            gates, ups = pre.chunk(2, -1)
+            total = routing.add_to_tokens(
+                total, down.select(experts).apply(products, gate(gates, ups, scales[span])), span
+            )
+        assert total is not None
+        return total.to(dtype)
+
+    return deferred(_Experts.apply(routing, pres, rows, scales, *gate_up, *down), finish)
+
+
+def _experts_forward(module: Any, rows: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    factors = module.__dict__.get("_lora_factors", {})
+    gate_up, down = (
+        LowRankMap(getattr(module, name), *factors.get(name, ())) for name in ("gate_up_proj", "down_proj")
+    )
+    return mixture(rows, choices, weights, gate_up, down).to(rows.dtype)
+
+
+ExpertsInterface.register(EXPERTS_IMPLEMENTATION, _experts_forward)
+
+
+@contextlib.contextmanager
+def factored_adapters(experts: Any) -> Iterator[nn.Module]:
+    """The module to call in place of `experts`, with PEFT's adapters as factors rather than summed into the weights.
+
+    The factors wait on the module during the call, because expert parallelism passes on no further arguments.
+    """
+    wrappers, base = [], experts
+    while isinstance(base, ParamWrapper):
+        wrappers.append((base, active_adapters(base)))
+        base = base.base_layer
+    is_ours = getattr(getattr(base, "config", None), "_experts_implementation", None) == EXPERTS_IMPLEMENTATION
+    if not is_ours or any(names is None for _, names in wrappers):
+        yield experts
+        return
+    base._lora_factors = {each.parameter_name: _factors(each, names, base) for each, names in wrappers if names}
+    try:
+        yield base
+    finally:
+        del base._lora_factors
+
+
+def _factors(wrapper: Any, adapters: list[str], experts: Any) -> tuple[Tensor, Tensor]:
+    """(experts, rank, in) and (experts, out, rank) for this rank's experts. Several adapters side by side add up."""
+    is_split = experts.num_experts < wrapper.num_experts
+    first = wrapper.get_param().device_mesh.get_local_rank("ep") * experts.num_experts if is_split else 0
+    local = slice(first, first + experts.num_experts)
+    pieces = [wrapper.get_delta_factors(name) for name in adapters]
+    down = torch.cat([each[local] for _, each, _ in pieces], 1)
+    up = torch.cat([each[local] * scaling for each, _, scaling in pieces], 2)
+    padding = -down.shape[1] % _ALIGNMENT if down.is_cuda else 0
+    return F.pad(down, (0, 0, 0, padding)).contiguous(), F.pad(up, (0, padding)).contiguous()

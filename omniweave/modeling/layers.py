@@ -1,0 +1,46 @@
+"""The packed forward pass of the layers that the models share with each other."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from omniweave.modeling.attention import attention
+from omniweave.modeling.attention_kernels import Segments
+from omniweave.modeling.batch import Layout
+from omniweave.modeling.elementwise import rms_norm, rotary, swiglu
+from omniweave.modeling.kernels import is_bare
+from omniweave.modeling.linear import LowRankMap, apply_map, project
+
+
+def packed_attention(
+    layer: Any, rows: Tensor, angles: tuple[Tensor, Tensor], layout: Layout, kept: list[Any]
+) -> Tensor:
+    """The first half of a pre-norm decoder layer, residual included."""
+    block, normed = layer.self_attn, rms_norm(layer.input_layernorm, rows)
+    q, k, v = (
+        project(each, normed).unflatten(1, (-1, block.head_dim)) for each in (block.q_proj, block.k_proj, block.v_proj)
+    )
+    if hasattr(block, "q_norm"):
+        q, k = rms_norm(block.q_norm, q), rms_norm(block.k_norm, k)
+    attended = attention(rotary(q, *angles), rotary(k, *angles), v, layout.segments, block.scaling, layout.shard, kept)
+    return rows + project(block.o_proj, attended)
+
+
+def gated_mlp(mlp: Any, rows: Tensor) -> Tensor:
+    if not is_bare(mlp) or not isinstance(getattr(mlp, "act_fn", None), nn.SiLU | SiLUActivation):
+        return mlp(rows)
+    return project(mlp.down_proj, swiglu(project(mlp.gate_proj, rows), project(mlp.up_proj, rows)))
+
+
+def vision_attention(block: Any, rows: Tensor, angles: tuple[Tensor, Tensor], segments: Segments) -> Tensor:
+    """Attention within each image or group of frames, in one call for all of them."""
+    q, k, v = project(block.qkv, rows).unflatten(1, (3, block.num_heads, -1)).unbind(1)
+    return project(block.proj, attention(rotary(q, *angles), rotary(k, *angles), v, segments, block.scaling))
+
+
+class PatchProjection(nn.Conv3d):
+    """A convolution over exactly one patch is a matrix product, and much faster as one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return apply_map(LowRankMap(self.weight.flatten(1)), input.flatten(1), self.bias)[..., None, None, None]

@@ -1,0 +1,1 @@
+"""From data files to token sequences, and the plan that packs them."""

@@ -1,0 +1,129 @@
+"""The exact length of every row, from its text and its media headers."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from omniweave.errors import DataError
+from omniweave.processing.conversation import Conversation
+from omniweave.processing.loading import Rows
+from omniweave.processing.media import file_stamp
+from omniweave.processing.rendering import OmniProcessor
+from omniweave.processing.sample import Sample
+
+# Raise when a row would be rendered differently, so that cached lengths are measured again.
+_RENDERING_VERSION = 1
+_ROWS_PER_PROCESS = 2000
+_KINDS = ("image", "audio", "video")
+_NUMBERS = ("tokens", "label_tokens", "opening", *_KINDS)
+_FEATURES = datasets.Features(
+    {
+        **dict.fromkeys((*_NUMBERS, "stamp"), datasets.Value("int64")),
+        "files": datasets.List(datasets.Value("string")),
+        "origin": datasets.Value("string"),
+        "problem": datasets.Value("string"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """One entry per row of the dataset; all zero for a bad row."""
+
+    tokens: np.ndarray
+    label_tokens: np.ndarray
+    media_tokens: dict[str, np.ndarray]
+    openings: np.ndarray  # equal for rows that agree up to the end of their first medium, and 0 without media
+    problems: dict[int, str]
+    table: datasets.Dataset
+
+    def origin(self, index: int) -> str:
+        return self.table[index]["origin"]
+
+
+def measure(rows: Rows, processor: OmniProcessor, num_proc: int | None = None) -> Lengths:
+    """Cached beside the dataset, until the data, the processor or one of the media files changes."""
+    if num_proc is None:
+        num_proc = min(os.cpu_count() or 1, 16, len(rows) // _ROWS_PER_PROCESS)
+    run = functools.partial(
+        rows.map,
+        functools.partial(_measure_rows, processor),
+        _FEATURES,
+        _processor_key(processor),
+        num_proc=num_proc if num_proc > 1 else None,
+        desc="Measuring lengths",
+    )
+    # Ranks on one file system take turns, so that the first measures and the others read its result.
+    cache_files = rows.dataset.cache_files if rows.is_arrow else []
+    lock = os.path.join(datasets.config.HF_DATASETS_CACHE, f"omniweave-{_digest(repr(cache_files)):x}.lock")
+    with FileLock(lock) if cache_files else contextlib.nullcontext():
+        table = run()
+        if cache_files and _media_changed(table):
+            table = run(load_from_cache_file=False)
+
+    columns = table.data
+    numbers = {name: columns[name].to_numpy() for name in _NUMBERS}
+    bad = np.flatnonzero(columns["problem"].is_valid().to_numpy()).tolist()
+    problems = {index: f"{columns['origin'][index]}: {columns['problem'][index]}" for index in bad}
+    media_tokens = {kind: numbers[kind] for kind in _KINDS}
+    return Lengths(numbers["tokens"], numbers["label_tokens"], media_tokens, numbers["opening"], problems, table)
+
+
+def _measure_rows(
+    processor: OmniProcessor, rows: Iterable[tuple[str, Conversation | DataError]]
+) -> Iterator[dict[str, Any]]:
+    render = processor.renderer()
+    for origin, conversation in rows:
+        files: list[str] = []
+        numbers, problem = dict.fromkeys(_NUMBERS, 0), None
+        try:
+            if isinstance(conversation, DataError):
+                raise conversation
+            files = [source for media in conversation.media for source in media.sources() if isinstance(source, str)]
+            if not any(turn.role == "assistant" for turn in conversation.turns):
+                raise DataError("there is no assistant turn to learn from")
+            numbers |= _count(render(conversation), conversation)
+        except DataError as error:
+            problem = str(error)
+        yield {**numbers, "stamp": _stamp(files), "files": files, "origin": origin, "problem": problem}
+
+
+def _count(sample: Sample, conversation: Conversation) -> dict[str, int]:
+    counts = {"tokens": len(sample), "label_tokens": sample.label_count, **dict.fromkeys(_KINDS, 0)}
+    for placed in sample.media:
+        kind = "audio" if placed.item.tower == "audio" else "video" if placed.seconds_per_grid else "image"
+        counts[kind] += placed.item.tokens
+    if sample.media:
+        opening = xxhash.xxh3_64(sample.input_ids[: sample.media[0].where[-1]].tobytes())
+        for source in conversation.media[0].sources():
+            opening.update(os.fsencode(source))
+        counts["opening"] = opening.intdigest() >> 1
+    return counts
+
+
+def _digest(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(os.fsencode(text)) >> 1
+
+
+def _stamp(files: list[str]) -> int:
+    return _digest(repr([file_stamp(file) for file in files]))
+
+
+def _media_changed(table: datasets.Dataset) -> bool:
+    batches = table.select_columns(["files", "stamp"]).iter(1000)
+    return any(list(map(_stamp, batch["files"])) != batch["stamp"] for batch in batches)
+
+
+def _processor_key(processor: OmniProcessor) -> str:
+    settings = json.dumps(processor.to_dict(), sort_keys=True, default=str)
+    parts = (_RENDERING_VERSION, settings, processor.chat_template, processor.text_encoder.backend.to_str())
+    return f"lengths-{_digest(repr(parts)):x}"

@@ -1,0 +1,1 @@
+"""Prompts, media and positions for Qwen3-Omni."""

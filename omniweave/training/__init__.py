@@ -1,0 +1,1 @@
+"""The callback, the data schedule, LoRA presets and the tower cache."""

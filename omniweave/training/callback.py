@@ -1,0 +1,236 @@
+"""`PackingCallback`: packed, context-parallel batches for the stock Trainer."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from huggingface_hub.constants import HF_HOME
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils import logging
+
+from omniweave.errors import DataError, SetupError
+from omniweave.modeling.context_parallel import context_group
+from omniweave.modeling.lockstep import host_group
+from omniweave.modeling.pretrained import OmniModel
+from omniweave.processing.lengths import measure
+from omniweave.processing.loading import Rows, raise_for_bad_rows
+from omniweave.processing.rendering import OmniProcessor
+from omniweave.processing.sample import IGNORED
+from omniweave.training import checkpoints, checks
+from omniweave.training.packs import Collator, PackedDataset
+from omniweave.training.schedule import Deal, EpochSampler, ScheduledDataset, SharedRows, world_size
+from omniweave.training.throughput import Throughput
+from omniweave.training.tower_cache import TowerCache, tower_fingerprint
+
+logger = logging.get_logger("transformers.omniweave")
+
+
+class PackingCallback(TrainerCallback):
+    """Give Trainer `train_dataset=packing.pack(rows)`, `data_collator=packing.collate` and `callbacks=[packing]`.
+
+    Args:
+        max_length: the most tokens in a pack, over all ranks of a context-parallel group.
+        cp_size: the number of ranks that split each pack between them.
+        seed: decides which rows share a pack. Their order in an epoch follows Trainer's seed.
+        skip_bad_rows: leave out rows that are too long or cannot be read, and report them, rather than raise.
+        share_prefixes: compute once what samples of a pack begin with alike.
+        tower_cache: keep the features of frozen towers on disk. True, False or a folder; by default, on for runs of
+            more than one epoch.
+        tower_cache_gb: the most that the cache's folder may hold.
+    """
+
+    def __init__(
+        self,
+        processor: OmniProcessor,
+        max_length: int = 8192,
+        cp_size: int = 1,
+        *,
+        seed: int = 0,
+        skip_bad_rows: bool = False,
+        share_prefixes: bool = True,
+        tower_cache: bool | str | os.PathLike[str] | None = None,
+        tower_cache_gb: float = 50,
+    ) -> None:
+        if not isinstance(processor, OmniProcessor):
+            raise SetupError(
+                f"PackingCallback takes a processor from AutoOmniProcessor, not a {type(processor).__name__}"
+            )
+        if max_length < 1:
+            raise SetupError(f"max_length must be positive, not {max_length}")
+        checks.check_ranks(cp_size)
+        self.processor, self.max_length, self.cp_size, self.seed = processor, max_length, cp_size, seed
+        self.tower_cache, self.tower_cache_gb = tower_cache, tower_cache_gb
+        self._deal = Deal(cp_size)
+        self.collate = Collator(processor, self._deal, share_prefixes, skip_bad_rows)
+        self._cache: TowerCache | None = None
+        self._sampler: EpochSampler | None = None
+        self._throughput: Throughput | None = None
+        self._epoch = self._saved_step = 0
+
+    def pack(self, dataset: Any, num_proc: int | None = None) -> PackedDataset:
+        """Measure a dataset of conversations and plan its packs. Media is decoded only when a pack is loaded."""
+        rows = Rows(dataset)
+        lengths = measure(rows, self.processor, num_proc)
+        packs = PackedDataset(rows, lengths, self.max_length, self.seed, self.collate.share_prefixes, self._deal)
+        if not self.collate.skip_bad_rows:
+            raise_for_bad_rows(packs.problems, "set skip_bad_rows")
+        elif packs.problems:
+            logger.warning("\n  ".join([f"Skipped {len(packs.problems)} of {len(rows)} rows:", *packs.problems[:20]]))
+        if not packs.count:
+            raise DataError("no row of the dataset can be used")
+        return packs
+
+    def share(self, dataset: Any, collator: Callable[[list[Any]], Any], count_labels: bool = False) -> SharedRows:
+        """Rows for your own padding collator, dealt as packs are. Pass `packing.collate` to Trainer with them.
+
+        `count_labels` collates every row once now, which the balance loss and an exact evaluation loss need.
+        """
+        rows = SharedRows(dataset, collator, self._deal)
+        if count_labels:
+            labels = (collator([dataset[index]])["labels"] for index in range(len(dataset)))
+            rows.label_counts = np.array([int((each[:, 1:] != IGNORED).sum()) for each in labels])
+        return rows
+
+    def attach(self, model: Any) -> None:
+        """Ready a model for several ranks. Trainer does this through the callback; in your own loop, call it before
+        `accelerator.prepare` and before making the optimizer."""
+        core = _core(model)
+        checks.check_engines(core)
+        core.processor, core.context_parallel_size = self.processor, self.cp_size
+        self.collate.model_type = next(each for each in type(core).__mro__ if "unpad" in vars(each)), core.config
+        if world_size() > 1:
+            if not dist.is_initialized():
+                raise SetupError("torch.distributed is not running: create the Accelerator before calling attach")
+            host_group()
+            if self.cp_size > 1:
+                context_group(self.cp_size)
+            # DDP would wait for their gradients.
+            for module in core.unused_modules():
+                module.requires_grad_(False)
+
+    def loader(
+        self, dataset: ScheduledDataset, batch_size: int = 1, accumulation: int = 1, shuffle: bool = True, **kwargs: Any
+    ) -> DataLoader[Any]:
+        """A loader for your own loop, to pass through `accelerator.prepare`.
+
+        Each batch knows its step's number of labels, so the losses of `accumulation` consecutive batches add up to
+        the step's mean loss. Do not divide them again.
+        """
+        self._deal.batch_size = batch_size
+        sampler = EpochSampler(dataset, self.seed if shuffle else None, accumulation)
+        return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=self.collate, **kwargs)
+
+    def open_tower_cache(self, model: Any, precision: str = "no") -> None:
+        """Use the cache for the towers that are frozen now. `precision` names the autocast type in use."""
+        core = _core(model)
+        settings = f"{type(core).__name__} {precision} {core.device.type}"
+        frozen = {name: tower for name, tower in core.towers().items() if tower.is_constant}
+        default = Path(os.environ.get("HF_HOME", HF_HOME), "omniweave", "features")
+        folder = default if isinstance(self.tower_cache, bool | None) else Path(self.tower_cache)
+        fingerprints = {name: tower_fingerprint(tower, settings) for name, tower in frozen.items()}
+        self._cache = TowerCache(folder, int(self.tower_cache_gb * 1e9), fingerprints) if frozen else None
+        self.collate.store = core.feature_store = self._cache
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        checks.check_arguments(args)
+        self.attach(kwargs["model"])
+        # The deal assumes one batch size, and the default of eight packs would be far too many.
+        self._deal.batch_size = args.per_device_eval_batch_size = args.per_device_train_batch_size
+        self._deal.evaluates_with_trainer = True
+        if args.should_save:
+            checkpoints.set_aside_unfinished(Path(args.output_dir))
+        if args.world_size > 1:
+            dist.barrier(host_group())
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        model, loader = kwargs["model"], kwargs["train_dataloader"]
+        core = _core(model)
+        if core.context_parallel_size != self.cp_size or not self._deal.evaluates_with_trainer:
+            raise SetupError("pass the PackingCallback to Trainer's constructor in `callbacks`, with a `model`")
+        self._sampler = None
+        if isinstance(loader.dataset, ScheduledDataset):
+            if loader.dataset.deal is not self._deal:
+                raise SetupError("the dataset was packed by another PackingCallback than the one in `callbacks`")
+            seed = args.seed if args.data_seed is None else args.data_seed
+            shuffles = args.train_sampling_strategy == "random"
+            self._sampler = EpochSampler(loader.dataset, seed if shuffles else None, args.gradient_accumulation_steps)
+            loader.set_sampler(self._sampler)
+            self._epoch = state.global_step // -(-len(loader) // args.gradient_accumulation_steps)
+            if self.tower_cache or (self.tower_cache is None and state.num_train_epochs > 1):
+                self.open_tower_cache(model, args.mixed_precision)
+        self._saved_step = state.global_step
+        if state.global_step and core.is_distributed_loading_by_transformers:
+            given = args.resume_from_checkpoint
+            folder = Path(given) if isinstance(given, str) and os.path.isdir(given) else _checkpoint_folder(args, state)
+            checkpoints.load_sharded_state(folder, model, kwargs["optimizer"], kwargs["lr_scheduler"])
+        self._throughput = Throughput(core, self.max_length, self.cp_size)
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._sampler is not None:
+            self._sampler.set_epoch(self._epoch)
+        self._epoch += 1
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        assert self._throughput is not None
+        tokens = self._throughput.count_step(_core(kwargs["model"]))
+        if args.include_num_input_tokens_seen == "no":
+            state.num_input_tokens_seen += tokens
+        if control.should_save:
+            self._save_sharded_state(args, state, **kwargs)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._cache is not None:
+            self._cache.flush()
+        if control.should_save:
+            self._save_sharded_state(args, state, **kwargs)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._save_sharded_state(args, state, **kwargs)
+        self.on_evaluate(args, state, control)
+
+    def _save_sharded_state(self, args: TrainingArguments, state: TrainerState, **kwargs: Any) -> None:
+        """Before Trainer's own files where possible, since it deletes older checkpoints once those are written."""
+        if _core(kwargs["model"]).is_distributed_loading_by_transformers and self._saved_step != state.global_step:
+            self._saved_step = state.global_step
+            parts = kwargs["model"], kwargs["optimizer"], kwargs["lr_scheduler"]
+            checkpoints.save_sharded_state(_checkpoint_folder(args, state), *parts)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._throughput is not None:
+            self._throughput.resume()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if self._throughput is not None and ("loss" in logs or "train_loss" in logs):
+            report = self._throughput.report("train_loss" in logs) | {"tokens": state.num_input_tokens_seen}
+            logs.update(report)
+            state.log_history[-1].update(report)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # The weights may change from here on.
+        self._cache = self.collate.store = _core(kwargs["model"]).feature_store = None
+
+
+def _core(model: torch.nn.Module) -> Any:
+    """Our model, inside PEFT's or DDP's."""
+    core = next((module for module in model.modules() if isinstance(module, OmniModel)), None)
+    if core is None:
+        raise SetupError(f"packed batches need a model from AutoOmniModel, not a {type(model).__name__}")
+    return core
+
+
+def _checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
