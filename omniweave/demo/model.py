@@ -59,16 +59,17 @@ def small_config(tokenizer: Any, **sizes: dict[str, Any]) -> Qwen3OmniMoeConfig:
     """`sizes` overrides fields of the `text`, `vision` and `audio` configs."""
     text = {
         "vocab_size": len(tokenizer),
-
-            "hidden_size": 64,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 16
-        ,
-        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]},
-        "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
     } | sizes.get("text", {})
     width = text["hidden_size"]
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "deepstack_visual_indexes": [0]}

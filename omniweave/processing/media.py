@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torchaudio
 import xxhash
+from av.video.reformatter import VideoReformatter
 from PIL import ExifTags, Image, ImageOps
 
 from omniweave.errors import DataError
@@ -276,6 +277,8 @@ def decode_frames(source: Source, numbers: Sequence[int]) -> Iterator[np.ndarray
                 stream.codec_context.skip_frame = "DEFAULT" if needed else "NONREF"
                 yield from packet.decode()
 
+        # PyAV's shared reformatter keeps threads, and a forked loader worker would wait for them forever.
+        reformatter = VideoReformatter()
         decoded, frame, at = frames(), None, -1
         for number in numbers:
             keyframe = header.keyframes[max(0, bisect_right(header.keyframes, number) - 1)] if header.keyframes else 0
@@ -287,4 +290,4 @@ def decode_frames(source: Source, numbers: Sequence[int]) -> Iterator[np.ndarray
                 at = bisect_left(header.timestamps, frame.pts) if header.keyframes else at + 1  # type: ignore[type-var]
             if frame is None or (number - at) * header.seconds > _SHORTFALL_SECONDS * len(header.timestamps):
                 raise DataError(f"it ends after {at + 1} of {len(header.timestamps)} frames")
-            yield np.rot90(frame.to_ndarray(format="rgb24"), header.quarter_turns)
+            yield np.rot90(reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray(), header.quarter_turns)

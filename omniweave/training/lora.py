@@ -23,16 +23,12 @@ def lora_config(
     if not isinstance(model, OmniModel):
         raise SetupError(f"lora_config takes a model from AutoOmniModel, not a {type(model).__name__}")
     targets = model.lora_targets
-    modules = [targets.attention, targets.mlp if experts else None, targets.towers if towers else None]
-    settings: dict[str, Any] = {
-        "r": r,
-        "lora_alpha": 2 * r,
-        "target_modules": "|".join(f"(?:{m})" for m in modules if m),
-    }
+    # Whole names: for Qwen3-Omni, PEFT cuts a pattern down to endings that the towers and the talker share.
+    modules = _matching(model, targets.attention, targets.mlp if experts else None, targets.towers if towers else None)
+    settings: dict[str, Any] = {"r": r, "lora_alpha": 2 * r, "target_modules": modules}
     if experts and targets.experts:
         if kwargs.get("lora_dropout") or kwargs.get("use_dora"):
             raise SetupError("PEFT has no dropout or DoRA for experts: leave them out, or pass experts=False")
-        # Whole names, because the talker's experts end the same way.
         decoder = {id(parameter) for parameter in model.decoder.parameters()}
         named = model.named_parameters()
         settings["target_parameters"] = [
@@ -43,7 +39,7 @@ def lora_config(
             raise SetupError(
                 "PEFT cannot copy a sharded projector: adapt it with towers=True in place of projectors=True"
             )
-        names = [name for name, _ in model.named_modules() if re.fullmatch(targets.projectors, name)]
+        names = _matching(model, targets.projectors)
         settings["modules_to_save"] = [*names, *(kwargs.pop("modules_to_save", None) or [])]
     return LoraConfig(**settings | kwargs)
 
@@ -52,6 +48,9 @@ def freeze_towers(model: OmniModel, keep_projectors: bool = False) -> None:
     for tower in model.towers().values():
         for module in tower.modules:
             module.requires_grad_(False)
-    for name, module in model.named_modules():
-        if keep_projectors and re.fullmatch(model.lora_targets.projectors, name):
-            module.requires_grad_(True)
+    for name in _matching(model, model.lora_targets.projectors if keep_projectors else None):
+        model.get_submodule(name).requires_grad_(True)
+
+
+def _matching(model: OmniModel, *patterns: str | None) -> list[str]:
+    return [name for name, _ in model.named_modules() if any(each and re.fullmatch(each, name) for each in patterns)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, LlamaForCausalLM
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.initialization import trunc_normal_
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from omniweave.errors import DataError, SetupError
@@ -69,7 +70,7 @@ class KananaVForConditionalGeneration(OmniModel, GenerationMixin):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, KananaVAbstractor) and module.pos_emb is not None:
-            transformers.initialization.trunc_normal_(module.pos_emb, std=0.02)
+            trunc_normal_(module.pos_emb, std=0.02)
 
     @property
     def decoder(self) -> Any:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.initialization import normal_
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as upstream
 
 from omniweave.errors import DataError
@@ -97,18 +98,13 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
             for part, view in zip(parts, expert.chunk(len(parts)), strict=True)
         }
 
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, upstream.Qwen3OmniMoeTalkerTextSparseMoeBlock):
-            for weight in (module.experts.gate_up_proj, module.experts.down_proj, module.gate.weight):
-                transformers.initialization.normal_(weight, std=self.config.initializer_range)
-
     def post_init(self) -> None:
         super().post_init()
         if self.has_talker:
             # Upstream leaves the talker's experts as they were allocated.
             for layer in self.talker.model.layers:
-                self._init_weights(layer.mlp)
+                for weight in (*layer.mlp.experts.parameters(), layer.mlp.gate.weight):
+                    normal_(weight, std=self.config.initializer_range)
 
     def disable_talker(self) -> None:
         super().disable_talker()

@@ -31,8 +31,8 @@ class KananaVPatchFormat(PatchFormat):
 class KananaVImageProcessor(Qwen2VLImageProcessorPil):
     size = {"shortest_edge": 78_400, "longest_edge": 1_254_400}
 
-    def convert_to_rgb(self, image: Any) -> Any:
-        return to_rgb(image) if isinstance(image, Image.Image) else image
+    def convert_to_rgb(self, image: Any, **kwargs: Any) -> Any:
+        return super().convert_to_rgb(to_rgb(image) if isinstance(image, Image.Image) else image, **kwargs)
 
     def resize(self, image: np.ndarray, size: Any, resample: Any, factor: int, **kwargs: Any) -> np.ndarray:
         patches = KananaVPatchFormat.of(self)
