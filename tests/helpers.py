@@ -1,9 +1,11 @@
 import itertools
 import os
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -64,3 +66,8 @@ def torchrun(ranks, *command):
     return subprocess.run(
         [*launcher, *map(str, command)], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=500
     )
+
+
+def run_example(name, *arguments):
+    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
+        runpy.run_path(str(ROOT / f"examples/{name}.py"))

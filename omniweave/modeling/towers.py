@@ -1,6 +1,7 @@
 """Run the towers on a rank's share of a pack's media, and bring each feature to its token."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,19 @@ class Tower:
         return any(isinstance(each, FSDPModule) for module in self.modules for each in module.modules())
 
 
+def _encode(tower: Tower, values: Tensor, plan: TowerPlan, alone: bool) -> Tensor:
+    rescaling = [to_device(each, values.device) for each in plan.rescaling or ()]
+    calls = [(values, plan.shapes)]
+    if alone:
+        pieces = values.split([math.prod(shape) for shape in plan.shapes])
+        calls = [(piece, [shape]) for piece, shape in zip(pieces, plan.shapes, strict=True)]
+    features = [
+        tower.encode(torch.addcmul(rescaling[1], piece, rescaling[0]) if rescaling else piece, shapes)
+        for piece, shapes in calls
+    ]
+    return features[0] if len(features) == 1 else torch.cat(features)
+
+
 def tower_features(
     name: str, tower: Tower, media: dict[str, Tensor], layout: Layout, like: Tensor, store: FeatureStore | None
 ) -> tuple[Tensor, Tensor] | None:
@@ -61,11 +75,10 @@ def tower_features(
     parts = []
     with torch.set_grad_enabled(learns):
         if name in media:
-            values = media[name].to(like.device)
-            if plan.rescaling is not None:
-                factor, offset = (to_device(each, like.device) for each in plan.rescaling)
-                values = torch.addcmul(offset, values, factor)
-            parts.append(tower.encode(values, plan.shapes).to(like))
+            # On CPU one item at a time fits the processor's cache, and rounds the same whatever its batch mates,
+            # so that stored features are bit for bit the ones that would be computed.
+            alone = like.is_cpu and not is_trainable and not tower.is_sharded
+            parts.append(_encode(tower, media[name].to(like.device), plan, alone).to(like))
             check_placeholders(name, sum(plan.tokens), len(parts[0]))
             if store is not None and not is_trainable:
                 store.write(plan.cache_keys, parts[0].split(plan.tokens))

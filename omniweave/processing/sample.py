@@ -18,7 +18,7 @@ class MediaItem:
     tokens: int
 
     def load(self) -> torch.Tensor:
-        """The tower's input, in rows that concatenate with those of other items."""
+        """The tower's input: as many rows as the product of `shape`, which concatenate with other items'."""
         raise NotImplementedError
 
     @property

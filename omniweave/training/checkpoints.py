@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from transformers.distributed.checkpoint import load_optimizer_distributed, save_optimizer_distributed
+import torch.distributed.checkpoint as dcp
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import logging
 
@@ -19,7 +19,7 @@ from omniweave.errors import SetupError
 
 logger = logging.get_logger("transformers.omniweave")
 
-_OPTIMIZER, _SCHEDULER = "sharded_state", "sharded_scheduler.pt"
+_OPTIMIZER, _SETTINGS = "sharded_state", "sharded_settings.pt"
 
 
 def set_aside_unfinished(output_dir: Path) -> None:
@@ -42,9 +42,12 @@ def _is_finished(folder: Path) -> bool:
 
 
 def save_sharded_state(folder: Path, model: Any, optimizer: Any, scheduler: Any) -> None:
-    save_optimizer_distributed(model, optimizer.optimizer, str(folder / _OPTIMIZER))
+    """Each rank writes its own shards of the optimizer's state, and any number of ranks can read them."""
+    saved, names = optimizer.state_dict(), [name for name, _ in _optimized(model, optimizer)]
+    tensors = {f"{names[index]}/{key}": each for index, state in saved["state"].items() for key, each in state.items()}
+    dcp.save(tensors, checkpoint_id=folder / _OPTIMIZER)
     if dist.get_rank() == 0:
-        torch.save(scheduler.state_dict(), folder / _SCHEDULER)
+        torch.save({"groups": saved["param_groups"], "scheduler": scheduler.state_dict()}, folder / _SETTINGS)
     # Trainer restores these itself, at the right moment of the resumed epoch.
     generators = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.random.get_rng_state()}
     if torch.cuda.is_available():
@@ -54,10 +57,31 @@ def save_sharded_state(folder: Path, model: Any, optimizer: Any, scheduler: Any)
 
 
 def load_sharded_state(folder: Path, model: Any, optimizer: Any, scheduler: Any) -> None:
-    if not (folder / _SCHEDULER).exists():
+    if not (folder / _SETTINGS).exists():
         raise SetupError(
             f"the optimizer state of a sharded run is not in {folder}: "
             "set TrainingArguments(resume_from_checkpoint=...) to the checkpoint's folder too"
         )
-    load_optimizer_distributed(model, optimizer.optimizer, str(folder / _OPTIMIZER))
-    scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
+    parameters = {name: (index, each) for index, (name, each) in enumerate(_optimized(model, optimizer))}
+    tensors: dict[str, Any] = {}
+    for key, entry in dcp.FileSystemReader(folder / _OPTIMIZER).read_metadata().state_dict_metadata.items():
+        parameter = parameters[key.partition("/")[0]][1]
+        if not isinstance(entry, dcp.TensorStorageMetadata):
+            tensors[key] = None
+        elif entry.size == parameter.shape:
+            tensors[key] = torch.empty_like(parameter, dtype=entry.properties.dtype)
+        else:
+            tensors[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
+    dcp.load(tensors, checkpoint_id=folder / _OPTIMIZER)
+    state: dict[int, dict[str, Any]] = {}
+    for key, value in tensors.items():
+        name, _, entry_name = key.partition("/")
+        state.setdefault(parameters[name][0], {})[entry_name] = value
+    settings = torch.load(folder / _SETTINGS, weights_only=True)
+    optimizer.load_state_dict({"state": state, "param_groups": settings["groups"]})
+    scheduler.load_state_dict(settings["scheduler"])
+
+
+def _optimized(model: Any, optimizer: Any) -> list[tuple[str, torch.Tensor]]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [(names[id(each)], each) for group in optimizer.param_groups for each in group["params"]]

@@ -1,0 +1,118 @@
+import fractions
+import io
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+import omniweave as ow
+from omniweave.demo.data import write_video
+from omniweave.processing import media
+
+
+def test_exif_rotation_is_applied_in_header_and_pixels(shared):
+    upright = np.asarray(media.decode_image(str(shared / "samples/exif/Landscape_1.jpg")), float)
+    for orientation in (3, 6, 8):
+        path = str(shared / f"samples/exif/Landscape_{orientation}.jpg")
+        assert media.image_size(path) == upright.shape[:2]
+        # The files differ by a printed number, so the scene is compared with its own mirror images.
+        errors = [np.abs(np.flip(media.decode_image(path), axes) - upright).mean() for axes in ((), 0, 1, (0, 1))]
+        assert errors[0] < min(errors[1:]) / 5
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_the_header_agrees_with_the_pixels_of_a_sideways_image(format):
+    exif, buffer = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.new("RGB", (30, 10)).save(buffer, format, exif=exif)
+    assert media.image_size(buffer.getvalue()) == media.decode_image(buffer.getvalue()).size[::-1] == (30, 10)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "format", "seen"),
+    [
+        ("L", 90, "PNG", (90, 90, 90)),
+        ("I;16", 257 * 90, "PNG", (90, 90, 90)),
+        ("RGBA", (0, 0, 0, 0), "PNG", (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "TIFF", (255, 0, 0)),
+        ("RGB", (0, 0, 255), "GIF", (0, 0, 255)),
+    ],
+)
+def test_image_modes_give_what_is_seen(mode, colour, format, seen):
+    Image.new(mode, (4, 4), colour).save(buffer := io.BytesIO(), format)
+    assert media.decode_image(buffer.getvalue()).getpixel((1, 1)) == seen
+
+
+@pytest.mark.parametrize(
+    ("file", "codec", "rate"),
+    [
+        ("a.wav", "pcm_u8", 8000),
+        ("a.wav", "pcm_s24le", 96_000),
+        ("a.wav", "pcm_s16le", 22_254),
+        ("a.flac", "flac", 44_100),
+        ("a.mp3", "libmp3lame", 44_100),
+        ("a.ogg", "libopus", 48_000),
+        ("a.m4a", "aac", 22_050),
+    ],
+)
+def test_audio_formats_give_the_same_tone_at_the_promised_length(tmp_path, file, codec, rate):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(1.5 * rate)) / rate)
+    with av.open(path := str(tmp_path / file), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]).astype(np.float32), format="fltp", layout="stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    samples = media.decode_audio(path, 16_000)
+    assert len(samples) == media.audio_header(path).samples_at(16_000) == pytest.approx(24_000, abs=800)
+    assert np.abs(np.fft.rfft(samples[4000:20_000])).argmax() == 440
+    assert samples[4000:20_000].std() == pytest.approx(tone.std(), rel=0.06)
+
+
+def test_audio_arrays_may_have_channels_on_either_axis():
+    stereo = np.random.default_rng(0).uniform(-1, 1, (2, 500))
+    for array in (stereo, stereo.T, (stereo * 32767).astype(np.int16)):
+        np.testing.assert_allclose(
+            media.decode_audio(media.encode_wav(array, 16_000), 16_000), stereo.mean(0), atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("file", ["v.mp4", "v.mkv", "v.avi", "v.ts"])
+def test_chosen_frames_equal_those_of_a_full_decode(tmp_path, file):
+    noise = np.random.default_rng(0).integers(0, 255, (32, 700, 3), np.uint8)
+    write_video(path := tmp_path / file, np.stack([noise[:, start : start + 48] for start in range(600)]), 25)
+    with av.open(str(path)) as container:
+        everything = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    header = media.video_header(str(path))
+    assert (len(header.timestamps), header.seconds) == (600, pytest.approx(24, abs=0.1))
+    assert header.evenly_spaced_frames(48) == tuple(np.linspace(0, 599, 48).round().astype(int))
+    for numbers in (header.evenly_spaced_frames(48), [3, 249, 250, 251, 598], [599]):
+        for number, frame in zip(numbers, media.decode_frames(str(path), numbers), strict=True):
+            np.testing.assert_array_equal(frame, everything[number])
+
+
+def test_a_variable_rate_video_is_sampled_by_time_and_turned_upright(tmp_path):
+    with av.open(path := str(tmp_path / "v.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=10, options={"bf": "0"})
+        stream.height, stream.width = 32, 64
+        stream.set_display_rotation(-90)  # as a phone held upright records
+        for stamp in (0, 1, 2, 3, 4, 50, 51):
+            pixels = np.zeros((32, 64, 3), np.uint8)
+            pixels[:, :32] = 255
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts, frame.time_base = stamp, fractions.Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    header = media.video_header(path)
+    assert header.evenly_spaced_frames(4) == (0, 4, 4, 6)
+    (frame,) = media.decode_frames(path, [0])
+    assert header.size == frame.shape[:2] == (64, 32)
+    assert frame[:30].min() > 200 > 50 > frame[34:].max()
+
+
+@pytest.mark.parametrize("read", [media.image_size, media.require_audio_header, media.video_header])
+def test_an_unreadable_file_is_named(tmp_path, read):
+    (tmp_path / "junk").write_bytes(b"not media")
+    for name in ("junk", "absent"):
+        with pytest.raises(ow.DataError, match=f"cannot read .*{name}"):
+            read(str(tmp_path / name))
