@@ -11,6 +11,7 @@ _IS_COMMAND_LINE = os.path.basename(sys.argv[0]) == "omniweave" or (
 )
 if not _IS_COMMAND_LINE:
     from omniweave.auto import AutoOmniConfig, AutoOmniModel, AutoOmniProcessor
+    from omniweave.conversion.convert import convert
     from omniweave.errors import DataError, OmniweaveError, SetupError
     from omniweave.modeling.kanana_v.configuration import KananaVConfig
     from omniweave.modeling.kanana_v.modeling import KananaVForConditionalGeneration
@@ -36,6 +37,7 @@ __all__ = [
     "Qwen3OmniForConditionalGeneration",
     "Qwen3OmniProcessor",
     "SetupError",
+    "convert",
     "load_conversations",
     "lora_config",
 ]

@@ -92,6 +92,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     generate.add_argument("--temperature", type=float, default=0, help="0 is greedy (%(default)s)")
     generate.add_argument("--seed", type=int, default=0, help="for sampling (%(default)s)")
 
+    convert = command("convert", "Convert a model or an adapter between Hugging Face, Megatron and vLLM layouts.")
+    convert.add_argument("source", help="a folder or a Hub id; its layout is recognised")
+    convert.add_argument("destination", help="the folder to make")
+    convert.add_argument("--to", required=True, choices=["hf", "vllm", "megatron"], help="the layout to write")
+    convert.add_argument("--base", help="a checkpoint for the config, processor and parts that the source lacks")
+    convert.add_argument("--merge", action="store_true", help="add an adapter to its base model's weights")
+    convert.add_argument("--tp_size", type=int, help="write vLLM's sharded_state files for this many ranks")
+    convert.add_argument("--lora_alpha", type=float, help="of a Megatron adapter, if its run_config.yaml has none")
+    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint at the destination")
+
     inspect = command("inspect", "Show lengths, packing and bad rows, without loading weights.")
     _add_model_options(inspect)
     _add_data_options(inspect)

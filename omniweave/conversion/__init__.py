@@ -1,0 +1,1 @@
+"""Convert checkpoints and adapters between the Hugging Face, Megatron and vLLM layouts."""

@@ -1,0 +1,60 @@
+"""The published layout: safetensors shards with an index. vLLM's ordinary loader reads it too."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from omniweave.conversion.checkpoint import Checkpoint
+from omniweave.conversion.files import json_at, progress, to_json, write_files
+from omniweave.conversion.lazy import Lazy
+from omniweave.conversion.safetensors_files import in_files, read_safetensors, total_bytes, write_safetensors
+from omniweave.conversion.table import Table
+from omniweave.errors import SetupError
+
+
+def read_tensors(folder: Path, table: Table) -> dict[str, Lazy]:
+    """Names in memory and fused experts are taken too."""
+    if not (paths := _shards(folder)):
+        raise SetupError(f"{folder} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
+    return read_safetensors(paths, table.published_views)
+
+
+def read_beside(folder: Path, table: Table) -> dict[str, Lazy]:
+    return read_safetensors(_shards(folder), table.published_views)
+
+
+def _shards(folder: Path) -> list[Path]:
+    # The single file first, as transformers chooses.
+    if (folder / SAFE_WEIGHTS_NAME).exists():
+        return [folder / SAFE_WEIGHTS_NAME]
+    if not (index := folder / SAFE_WEIGHTS_INDEX_NAME).exists():
+        return []
+    names = sorted(set(json_at(index).get("weight_map", {}).values()))
+    if outside := [name for name in names if not re.fullmatch(r"[^/\\]+", name)]:
+        raise SetupError(f"{index} names {outside[0]}, which is outside its folder")
+    return [folder / name for name in names]
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Lazy], bar: Any) -> None:
+    if not tensors:
+        return
+    folder.mkdir(exist_ok=True)
+    shards = in_files(tensors)
+    if len(shards) == 1:
+        return write_safetensors(folder / SAFE_WEIGHTS_NAME, tensors, bar)
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / name, shard, bar)
+        weight_map |= dict.fromkeys(shard, name)
+    index = {"metadata": {"total_size": total_bytes(tensors)}, "weight_map": weight_map}
+    write_files(folder, {SAFE_WEIGHTS_INDEX_NAME: to_json(index)})
+
+
+def write(folder: Path, checkpoint: Checkpoint) -> None:
+    with progress(folder, total_bytes(checkpoint.tensors)) as bar:
+        write_tensors(folder, checkpoint.tensors, bar)
+    write_files(folder, checkpoint.files)
