@@ -61,7 +61,7 @@ class Adapter:
 
 
 def joined(parts: Sequence[tuple[int, Update]], shape: Sequence[int], rank: int, scale: float) -> Update:
-    """One update of a matrix, equal to updates of its runs of rows. Each has columns of its own unless `a` is shared."""
+    """One update of a matrix, equal to updates of its runs of rows. Ranks add up, unless `a` is shared."""
     if not parts:
         zero = torch.zeros(())
         return Update(held(zero.expand(rank, shape[1])), held(zero.expand(shape[0], rank)), scale)

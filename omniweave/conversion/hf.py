@@ -45,7 +45,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Lazy], bar: Any) -> None:
     shards = in_files(tensors)
     if len(shards) == 1:
         return write_safetensors(folder / SAFE_WEIGHTS_NAME, tensors, bar)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / name, shard, bar)

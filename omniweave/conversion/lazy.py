@@ -110,6 +110,11 @@ def stored(path: Path, offset: int, like: Tensor) -> Lazy:
     return Lazy(tuple(like.shape), dtype, fetch)
 
 
+def _bits(tensor: Tensor) -> np.ndarray:
+    """For NumPy to copy. torch would wake its threads each time, which is slow on a busy machine."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.dtype.itemsize}")).numpy()
+
+
 def mosaic(shape: Shape, tiles: Sequence[tuple[Shape, Lazy]]) -> Lazy:
     """Tiles of one dtype that do not overlap, each at its corner, with zeros wherever there is none."""
     first = tiles[0][1]
@@ -132,7 +137,7 @@ def mosaic(shape: Shape, tiles: Sequence[tuple[Shape, Lazy]]) -> Lazy:
             return part(touched[0])
         result = (torch.empty if is_covered else torch.zeros)(size, dtype=first.dtype)
         for number in touched:
-            result[box_at((lows[number] - corner).tolist(), sizes[number].tolist())] = part(number)
+            _bits(result)[box_at((lows[number] - corner).tolist(), sizes[number].tolist())] = _bits(part(number))
         return result
 
     return Lazy(shape, first.dtype, fetch)

@@ -45,7 +45,8 @@ def saved_alpha(folder: Path) -> float:
 
 
 def read(packed: dict[str, Lazy], table: Table, files: Files, alpha: float, settings: dict) -> Adapter:
-    unused, updates = set(packed), {}
+    unused = set(packed)
+    updates: dict[str, Update] = {}
 
     def take(prefix: str) -> Update | None:
         shared = re.sub(r"(experts\.experts)\.\d+", r"\1", prefix)

@@ -167,7 +167,8 @@ def write(folder: Path, adapter: Adapter, for_vllm: bool) -> None:
     adapter.require_plain("vLLM" if for_vllm else "converted PEFT")
     if for_vllm:
         _check_for_vllm(adapter)
-    tensors, sizes, parameters = {}, {}, []
+    tensors: dict[str, Lazy] = {}
+    sizes, parameters = {}, []
     for name, module, target in _targets(adapter, for_vllm):
         a, b, rank, scale = _layer(adapter, name)
         tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}

@@ -85,7 +85,8 @@ def _replicated(table: Table, tensors: Mapping[str, Lazy]) -> set[str]:
 
 def read_tensors(folder: Path, table: Table) -> dict[str, Lazy]:
     ranks, constants = _read_ranks(folder), table.vllm_constants()
-    pieces, packed = [], {}
+    pieces: list[Piece] = []
+    packed: dict[str, Lazy] = {}
     for rank, tensors in enumerate(ranks):
         own = _pieces(table, rank, len(ranks), _replicated(table, tensors))
         if missing := list(dict.fromkeys(piece.key for piece in own if piece.key not in tensors)):

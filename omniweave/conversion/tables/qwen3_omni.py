@@ -65,7 +65,8 @@ class Qwen3OmniTable(Table):
 
     def vllm_files(self, files: Files) -> Files:
         """vLLM reads from the config several things that transformers takes for granted."""
-        settings = read_json(files, CONFIG_NAME) | {"architectures": [self.model_class.published_architecture]}
+        settings = read_json(files, CONFIG_NAME)
+        settings["architectures"] = [self.model_class.published_architecture]
         thinker, vision = settings["thinker_config"], self.config.thinker_config.vision_config
         thinker["model_type"] = self.part_types[0]
         image_size = math.isqrt(vision.num_position_embeddings) * vision.patch_size
