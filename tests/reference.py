@@ -71,3 +71,11 @@ def wake_adapters(model):
         if "lora_" in name:
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.1)
     return model
+
+
+def results(function, *inputs):
+    """The output and every input's gradient."""
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    output = function(*inputs)
+    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return dict(enumerate([output.detach(), *torch.autograd.grad(output, inputs, grad)]))

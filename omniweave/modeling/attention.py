@@ -32,7 +32,8 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         kernel = kernel_for(q.device, q.dtype, q.shape[-1])
         if not kept:
-            kept += kernel.forward(q, *_keys_and_values(k, v, segments, shard), segments, scale)
+            keys, values = _keys_and_values(k, v, segments, shard)
+            kept += kernel.forward(q, keys, values, segments, scale)
         # Only this rank's keys are saved, and the others' are fetched again, so memory falls with the group's size.
         ctx.save_for_backward(q, k, v, *kept)
         ctx.settings = kernel, segments, scale, shard
@@ -44,6 +45,7 @@ class _Attention(torch.autograd.Function):
         kernel, segments, scale, shard = ctx.settings
         keys = _keys_and_values(k, v, segments, shard)
         grad_q, grad_k, grad_v = kernel.backward(grad.contiguous(), q, *keys, saved, segments, scale)
+        del keys
         if segments.key_rows is not None:
             rows = len(k) if shard is None else shard.size * shard.slots
             both = k.new_zeros(rows, 2, *k.shape[1:], dtype=torch.float32)

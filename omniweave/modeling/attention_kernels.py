@@ -69,10 +69,10 @@ class Kernel:
         """The output, then whatever else `backward` needs."""
         outputs = []
         for queries, keys in segments.spans():
-            inputs = [_heads_first(each) for each in (q[queries], k[keys], v[keys])]
-            inputs[1:] = [each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in inputs[1:]]
-            mask = causal_lower_right(inputs[0].shape[2], inputs[1].shape[2]) if segments.causal else None
-            outputs.append(_rows_first(F.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)))
+            query = _heads_first(q[queries])
+            key, value = (_heads_first(each[keys]).repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+            mask = causal_lower_right(query.shape[2], key.shape[2]) if segments.causal else None
+            outputs.append(_rows_first(F.scaled_dot_product_attention(query, key, value, mask, scale=scale)))
         return (torch.cat(outputs),)
 
     def backward(

@@ -121,6 +121,7 @@ class _Experts(torch.autograd.Function):
             for index, each in enumerate(first.gradients(products, inputs, grad_pre, first_low, needed) + second_grads):
                 if each is not None:
                     grad_factors[index] = routing.store(grad_factors[index], factors[index], experts, each)
+        assert grad_rows is not None
         return None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
 
 

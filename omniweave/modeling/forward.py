@@ -37,7 +37,7 @@ class LoraTargets:
     projectors: str  # whole modules
 
 
-class PackedForward(nn.Module):
+class PackedForward:
     """A model supplies the class attributes and the methods that raise `NotImplementedError`."""
 
     processor_class: ClassVar[type[OmniProcessor]]
@@ -47,10 +47,14 @@ class PackedForward(nn.Module):
     feature_store: FeatureStore | None = None
     tokens_seen = packs_seen = 0  # by this rank in training, for the callback's log
     config: Any
+    training: bool
 
     @property
     def decoder(self) -> Any:
-        """Has `embed_tokens`, `rotary_emb`, `layers` and `norm`. Given a layout, a layer returns its router's logits too."""
+        """Has `embed_tokens`, `rotary_emb`, `layers` and `norm`.
+
+        Given a layout, a layer returns its output and its router's logits, if it has a router.
+        """
         raise NotImplementedError
 
     def get_output_embeddings(self) -> nn.Module:
@@ -204,7 +208,8 @@ class PackedForward(nn.Module):
                 if items is not None and self.training and int(items) != layout.label_count:
                     raise SetupError(
                         "the balance loss is a mean over the samples of a whole step, which this batch does not know: "
-                        "use `packing.pack`, or `packing.share` with count_labels=True, with Trainer or `packing.loader`"
+                        "give Trainer or `packing.loader` the dataset from `packing.pack`, or from `packing.share` "
+                        "with count_labels=True"
                     )
                 labels_per_sample = layout.label_count / max(1, samples)
             config = self.decoder.config

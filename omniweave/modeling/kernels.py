@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,9 +35,26 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+@functools.cache
+def _onednn_wins() -> bool:
+    """torch sends float32 products to MKL, which on AMD's processors leaves AVX-512 unused."""
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def times(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`."""
-    return rows @ weight.T
+    """`rows @ weight.T`, outside autograd."""
+    count = len(rows)
+    is_large = count >= 16 and min(weight.shape) >= 128
+    if not (
+        is_large and rows.is_cpu and rows.dtype == torch.float32 and _onednn_wins() and torch.backends.mkldnn.enabled
+    ):
+        return rows @ weight.T
+    # oneDNN takes a millisecond to build the kernel for each new shape, so small row counts are rounded up.
+    padding = -count % max(8, 1 << count.bit_length() - 5) if count < 1024 else 0
+    rows = F.pad(rows, (0, 0, 0, padding)) if padding else rows
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")[:count]
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:

@@ -33,10 +33,18 @@ def gated_mlp(mlp: Any, rows: Tensor) -> Tensor:
     return project(mlp.down_proj, swiglu(project(mlp.gate_proj, rows), project(mlp.up_proj, rows)))
 
 
-def vision_attention(block: Any, rows: Tensor, angles: tuple[Tensor, Tensor], segments: Segments) -> Tensor:
-    """Attention within each image or group of frames, in one call for all of them."""
-    q, k, v = project(block.qkv, rows).unflatten(1, (3, block.num_heads, -1)).unbind(1)
-    return project(block.proj, attention(rotary(q, *angles), rotary(k, *angles), v, segments, block.scaling))
+def vision_block(
+    block: Any,
+    mlp: tuple[nn.Module, nn.Module, nn.Module],
+    rows: Tensor,
+    angles: tuple[Tensor, Tensor],
+    segments: Segments,
+) -> Tensor:
+    """A ViT block whose attention, within each image or group of frames, is one call for all of them."""
+    attn, (widen, activation, narrow) = block.attn, mlp
+    q, k, v = project(attn.qkv, block.norm1(rows)).unflatten(1, (3, attn.num_heads, -1)).unbind(1)
+    rows = rows + project(attn.proj, attention(rotary(q, *angles), rotary(k, *angles), v, segments, attn.scaling))
+    return rows + project(narrow, activation(project(widen, block.norm2(rows))))
 
 
 class PatchProjection(nn.Conv3d):

@@ -21,7 +21,8 @@ class Products:
 
     def outer(self, grad: Tensor, rows: Tensor) -> Tensor:
         """The gradient of `times` with respect to its weight."""
-        return grad.T @ rows
+        # The row count is the inner size here, and only a long product repays a kernel built for it.
+        return times(grad.T, rows.T) if len(rows) >= 1024 else grad.T @ rows
 
 
 class LowRankMap(NamedTuple):

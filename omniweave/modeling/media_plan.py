@@ -40,7 +40,7 @@ def assign_pieces(first_features: dict[MediaItem, int], cp_size: int) -> list[li
     for item, feature in sorted(first_features.items(), key=lambda entry: -entry[0].cost / entry[0].blocks):
         counts = np.zeros(cp_size, np.int64)
         for _ in range(item.blocks):
-            rank = loads.argmin()
+            rank = int(loads.argmin())
             counts[rank] += 1
             loads[rank] += item.cost / item.blocks
         for rank, (count, end) in enumerate(zip(counts.tolist(), np.cumsum(counts).tolist(), strict=True)):

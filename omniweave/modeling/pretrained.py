@@ -114,7 +114,8 @@ class OmniModel(PackedForward, PreTrainedModel):
             self.config.save_pretrained(folder)
             self.generation_config.save_pretrained(folder)
         write_notices(self._notices, folder)
-        if not (folder / PROCESSOR_NAME).exists() and (processor := self.processor or self._source_processor()):
+        processor = self.processor or (None if (folder / PROCESSOR_NAME).exists() else self._source_processor())
+        if processor is not None:
             processor.save_pretrained(folder)
         if not (folder / "README.md").exists():
             self._model_card().save(folder / "README.md")

@@ -53,8 +53,10 @@ def _encode(tower: Tower, values: Tensor, plan: TowerPlan, alone: bool) -> Tenso
     rescaling = [to_device(each, values.device) for each in plan.rescaling or ()]
     calls = [(values, plan.shapes)]
     if alone:
-        pieces = values.split([math.prod(shape) for shape in plan.shapes])
-        calls = [(piece, [shape]) for piece, shape in zip(pieces, plan.shapes, strict=True)]
+        # A patch grid's groups of frames are independent.
+        shapes = [one for shape in plan.shapes for one in ([(1, *shape[1:])] * shape[0] if shape[1:] else [shape])]
+        pieces = values.split([math.prod(shape) for shape in shapes])
+        calls = [(piece, [shape]) for piece, shape in zip(pieces, shapes, strict=True)]
     features = [
         tower.encode(torch.addcmul(rescaling[1], piece, rescaling[0]) if rescaling else piece, shapes)
         for piece, shapes in calls

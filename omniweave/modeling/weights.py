@@ -36,9 +36,9 @@ def save_sharded_weights(state: Mapping[str, Tensor], views: PublishedViews, fol
         files[-1].append(name)
         size += tensor.nbytes
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name in names:
             tensor = whole(state[name])
             if writes:

@@ -248,6 +248,7 @@ def video_header(source: Source) -> VideoHeader:
         if first is None or not packets:
             raise DataError("it has no frames")
         frame_period = float(1 / (stream.average_rate or stream.guessed_rate or 25))
+        keyframes: tuple[int, ...]
         if any(stamp is None for stamp, _, _ in packets):
             timestamps, keyframes, seconds = np.arange(len(packets)), (), len(packets) * frame_period
         else:

@@ -78,7 +78,7 @@ class Patches(MediaItem):
             decoded = (decode_image(self.source[number]) for number in numbers)
         else:
             decoded = decode_frames(self.source, numbers)
-        resized = {number: self.format.resize(frame, size) for number, frame in zip(numbers, decoded, strict=True)}
+        resized = dict(zip(numbers, (self.format.resize(frame, size) for frame in decoded), strict=True))
         return torch.stack([resized[number] for number in self.frames])
 
     @property

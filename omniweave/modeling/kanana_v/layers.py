@@ -16,7 +16,7 @@ from omniweave.modeling.attention_kernels import Segments, to_device
 from omniweave.modeling.elementwise import rms_norm
 from omniweave.modeling.kanana_v.configuration import KananaVProjectorConfig, KananaVVisionConfig
 from omniweave.modeling.kernels import specialise
-from omniweave.modeling.layers import PatchProjection, gated_mlp, packed_attention, vision_attention
+from omniweave.modeling.layers import PatchProjection, gated_mlp, packed_attention, vision_block
 from omniweave.modeling.linear import LowRankMap, apply_map
 
 Grids = Sequence[tuple[int, ...]]
@@ -30,11 +30,12 @@ class KananaVDecoderLayer(LlamaDecoderLayer):
         return rows + gated_mlp(self.mlp, rms_norm(self.post_attention_layernorm, rows)), None
 
 
-class KananaVVisionAttention(qwen2_vl.VisionAttention):
+class KananaVVisionBlock(qwen2_vl.Qwen2VLVisionBlock):
     def forward(self, hidden_states: Tensor, segments: Segments | None = None, **kwargs: Any) -> Tensor:
         if segments is None:
             return super().forward(hidden_states, **kwargs)
-        return vision_attention(self, hidden_states, kwargs["position_embeddings"], segments)
+        mlp = self.mlp.fc1, self.mlp.act, self.mlp.fc2
+        return vision_block(self, mlp, hidden_states, kwargs["position_embeddings"], segments)
 
 
 class KananaVVisionModel(qwen2_vl.Qwen2VLPreTrainedModel):
@@ -44,18 +45,16 @@ class KananaVVisionModel(qwen2_vl.Qwen2VLPreTrainedModel):
     config_class = KananaVVisionConfig
     input_modalities = ("image",)
     _input_embed_layer = "patch_embed"
-    _no_split_modules = ["Qwen2VLVisionBlock"]
+    _no_split_modules = ["KananaVVisionBlock"]
 
     def __init__(self, config: KananaVVisionConfig) -> None:
         super().__init__(config)
         sizes = config.patch_size, config.temporal_patch_size, config.in_channels, config.embed_dim
         self.patch_embed = qwen2_vl.PatchEmbed(*sizes)
         self.rotary_emb = qwen2_vl.Qwen2VLVisionRotaryEmbedding(config)
-        self.blocks = nn.ModuleList(qwen2_vl.Qwen2VLVisionBlock(config) for _ in range(config.depth))
+        self.blocks = nn.ModuleList(KananaVVisionBlock(config) for _ in range(config.depth))
         self.post_init()
         specialise(self.patch_embed.proj, PatchProjection)
-        for block in self.blocks:
-            specialise(block.attn, KananaVVisionAttention)
 
     def forward(self, patches: Tensor, grids: Grids, depth: int, packed: bool) -> Tensor:
         """The hidden state after `depth` blocks. Unless `packed`, attention is the config's implementation."""

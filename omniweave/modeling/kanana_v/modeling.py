@@ -66,6 +66,7 @@ class KananaVForConditionalGeneration(OmniModel, GenerationMixin):
         self.post_init()
         self._no_split_modules.discard("LlamaDecoderLayer")  # type: ignore[attr-defined]
         self._fsdp_plan = self.sharding_plan()
+        self.generation_config.use_cache = True
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -148,7 +149,7 @@ class KananaVForConditionalGeneration(OmniModel, GenerationMixin):
         return self.dispatch(named | kwargs)
 
     def adjust_generation_fn(self, *args: Any, **kwargs: Any) -> None:
-        """The published generation config turns the KV cache off."""
+        """The published config and generation config both turn the KV cache off."""
         super().adjust_generation_fn(*args, **kwargs)
         self.generation_config.use_cache = True
 

@@ -13,7 +13,7 @@ from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments, to_device
 from omniweave.modeling.elementwise import rms_norm
 from omniweave.modeling.experts import factored_adapters
-from omniweave.modeling.layers import gated_mlp, packed_attention, vision_attention
+from omniweave.modeling.layers import gated_mlp, packed_attention, vision_block
 from omniweave.modeling.linear import project
 from omniweave.processing.qwen3_omni.mel import audio_tokens
 
@@ -39,11 +39,12 @@ class Qwen3OmniDecoderLayer(upstream.Qwen3OmniMoeThinkerTextDecoderLayer):
         return rows + output, router_logits
 
 
-class Qwen3OmniVisionAttention(upstream.Qwen3OmniMoeVisionAttention):
+class Qwen3OmniVisionBlock(upstream.Qwen3OmniMoeVisionBlock):
     def forward(self, hidden_states: Tensor, segments: Segments | None = None, **kwargs: Any) -> Tensor:
         if segments is None:
             return super().forward(hidden_states, **kwargs)
-        return vision_attention(self, hidden_states, kwargs["position_embeddings"], segments)
+        mlp = self.mlp.linear_fc1, self.mlp.act_fn, self.mlp.linear_fc2
+        return vision_block(self, mlp, hidden_states, kwargs["position_embeddings"], segments)
 
 
 class Qwen3OmniAudioAttention(upstream.Qwen3OmniMoeAudioAttention):

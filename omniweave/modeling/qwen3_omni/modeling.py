@@ -36,7 +36,7 @@ _SUBCLASSES = {
         layers.Qwen3OmniAudioEncoder,
         layers.Qwen3OmniDecoderLayer,
         layers.Qwen3OmniMoeBlock,
-        layers.Qwen3OmniVisionAttention,
+        layers.Qwen3OmniVisionBlock,
         PatchProjection,
     )
 }
@@ -58,10 +58,11 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
         r"|audio_tower\.(layers\.\d+\.(self_attn\.(q|k|v|out)_proj|fc[12])|proj[12]))",
         projectors=r"thinker\.model\.(visual\.merger(_list\.\d+)?|audio_tower\.proj[12])",
     )
-    _no_split_modules = [
+    _no_split_modules: Any = [
         *upstream.Qwen3OmniMoePreTrainedModel._no_split_modules,
         "Qwen3OmniDecoderLayer",
         "Qwen3OmniAudioEncoder",
+        "Qwen3OmniVisionBlock",
     ]
 
     def __init__(self, config: transformers.Qwen3OmniMoeConfig) -> None:
@@ -76,7 +77,7 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
             if type(module) in _SUBCLASSES:
                 specialise(module, _SUBCLASSES[type(module)])
         specialise(self.thinker.lm_head, Head)
-        self._no_split_modules -= {subclass.__name__ for subclass in _SUBCLASSES if subclass}
+        self._no_split_modules = set(self._no_split_modules) - {each.__name__ for each in _SUBCLASSES if each}
         self._fsdp_plan = self.sharding_plan()
 
     @classmethod
@@ -159,8 +160,8 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
         merge = config.vision_config.spatial_merge_size
         images = vision_items(inputs.get("pixel_values"), inputs.get("image_grid_thw"), merge)
         videos = vision_items(inputs.get("pixel_values_videos"), inputs.get("video_grid_thw"), merge)
-        seconds = inputs.get("video_second_per_grid")
-        if videos and (seconds is None or len(seconds) != len(videos)):
+        seconds = inputs.get("video_second_per_grid") if videos else ()
+        if seconds is None or len(seconds) != len(videos):
             raise DataError("every video needs its entry in video_second_per_grid, which the processor returns")
         clips = []
         if (features := inputs.get("input_features")) is not None:
@@ -173,7 +174,7 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
             "video": (
                 [config.video_token_id],
                 [Placement(item, UNPLACED, float(seconds[n])) for n, item in enumerate(videos)],
-            ),  # type: ignore[index]
+            ),
             "audio": ([config.audio_token_id], [Placement(item, UNPLACED) for item in clips]),
         }
         positions = functools.partial(mrope_positions, merge_size=merge, ids_per_second=config.position_id_per_seconds)

@@ -1,0 +1,1 @@
+"""Fine-tuning speed and memory beside stock transformers and PEFT."""

@@ -1,0 +1,101 @@
+"""Each hand-written pass against autograd, on odd shapes."""
+
+import numpy as np
+import pytest
+import torch
+from peft import get_peft_model
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import omniweave as ow
+from omniweave.modeling import attention_kernels, loss
+from omniweave.modeling.attention import attention
+from omniweave.modeling.attention_kernels import Kernel, Segments
+from omniweave.modeling.experts import mixture
+from omniweave.modeling.linear import LowRankMap, apply_map
+from tests.helpers import one_batch
+from tests.reference import assert_same_tensors, results
+
+
+def randoms(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape) * shape[-1] ** -0.5 for shape in shapes]
+
+
+@pytest.mark.parametrize("rows", [1, 37, 1031])
+def test_a_low_rank_linear_map(rows):
+    inputs = randoms((rows, 131), (150, 131), (3, 131), (150, 3), (150,))
+    expected = results(lambda x, weight, down, up, bias: F.linear(x, weight + up @ down, bias), *inputs)
+    assert_same_tensors(results(lambda x, *rest: apply_map(LowRankMap(*rest[:3]), x, rest[3]), *inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 203])
+def test_experts_with_low_rank_updates(tokens):
+    inputs = randoms(
+        (tokens, 130), (tokens, 2), (5, 258, 130), (5, 3, 130), (5, 258, 3), (5, 130, 129), (5, 3, 129), (5, 130, 3)
+    )
+    choices = torch.rand(tokens, 4).topk(2).indices  # the last expert stays idle
+
+    def plain(rows, weights, *factors):
+        first, second = (weight + up @ down for weight, down, up in (factors[:3], factors[3:]))
+        gates, ups = torch.einsum("th,eih->tei", rows, first).chunk(2, -1)
+        outputs = torch.einsum("tei,ehi->teh", F.silu(gates) * ups, second)
+        return (outputs[torch.arange(tokens)[:, None], choices] * weights[..., None]).sum(1)
+
+    def lean(rows, weights, *factors):
+        return mixture(rows, choices, weights, LowRankMap(*factors[:3]), LowRankMap(*factors[3:]))
+
+    assert_same_tensors(results(lean, *inputs), results(plain, *inputs), 1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("portable", [False, True])
+def test_attention_over_segments(causal, portable, monkeypatch):
+    if portable:
+        monkeypatch.setattr("omniweave.modeling.attention.kernel_for", lambda *_: Kernel())
+    queries, keys = np.array([3, 1, 17]), np.array([3, 9, 40])
+    segments = Segments(np.r_[0, queries.cumsum()], np.r_[0, keys.cumsum()], causal)
+    blocks = [torch.ones(q, k).tril(k - q if causal else k) for q, k in zip(queries, keys, strict=True)]
+
+    def plain(q, k, v):
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(3, 1)) * 2.5
+        weights = scores.masked_fill(torch.block_diag(*blocks) == 0, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)).flatten(1)
+
+    inputs = randoms((21, 6, 10), (52, 2, 10), (52, 2, 10))
+    assert_same_tensors(results(lambda *each: attention(*each, segments, 2.5), *inputs), results(plain, *inputs), 1e-5)
+
+
+def test_the_head_loss_in_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 7 * 53)
+    inputs, targets, head = randoms((30, 11), (53, 11)), torch.randint(53, (30,)), loss.Head(11, 53, bias=False)
+    actual = results(
+        lambda rows, weight: torch.func.functional_call(head, {"weight": weight}, (rows, targets)), *inputs
+    )
+    expected = results(lambda rows, weight: F.cross_entropy(rows @ weight.T, targets, reduction="sum"), *inputs)
+    assert_same_tensors(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen3_omni"])
+def test_expert_lora_builds_nothing_as_large_as_the_experts(model, processor, rows):
+    shapes = {each.shape for each in model.decoder.parameters() if each.ndim == 3}
+
+    class NoWholeExperts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "shape", None) not in shapes or function.is_view, function
+            return result
+
+    model, (batch, _) = get_peft_model(model, ow.lora_config(model, r=4)), one_batch(processor, rows)
+    with NoWholeExperts():
+        model.train()(**batch).loss.backward()
+
+
+def test_a_checkpoint_replays_a_layer_without_its_attention(model, processor, rows, monkeypatch):
+    calls, kernel = [], attention_kernels.kernel_for(torch.device("cpu"), torch.float32, 16)
+    monkeypatch.setattr(
+        type(kernel), "forward", lambda *args, forward=type(kernel).forward: calls.append(1) or forward(*args)
+    )
+    model.train().activation_checkpointing_enable()
+    model(**one_batch(processor, rows[:1])[0]).loss.backward()
+    assert len(calls) == len(model.decoder.layers)
