@@ -3,7 +3,7 @@ BIN := .venv/bin
 ORACLES := build/oracles
 INSTALL_ORACLE = $(BIN)/pip install --quiet --no-compile --target $(@D)
 
-.PHONY: demo test test-megatron test-vllm lint
+.PHONY: demo test test-megatron test-bridge test-vllm lint
 
 demo: .venv/installed
 	$(BIN)/omniweave demo
@@ -13,6 +13,9 @@ test: .venv/installed $(ORACLES)/megatron/installed
 
 test-megatron: .venv/installed $(ORACLES)/megatron/installed
 	$(BIN)/pytest tests/conversion/test_megatron_core.py
+
+test-bridge: .venv/installed $(ORACLES)/bridge/installed
+	$(BIN)/pytest -m bridge tests/conversion/test_megatron_bridge.py
 
 test-vllm: .venv/installed $(ORACLES)/vllm/installed
 	$(BIN)/pytest -m vllm tests/conversion/test_vllm.py
@@ -31,6 +34,11 @@ lint: .venv/installed
 $(ORACLES)/megatron/installed: Makefile | .venv/installed
 	rm -rf $(@D)
 	$(INSTALL_ORACLE) --no-deps megatron-core==0.16.1
+	touch $@
+
+$(ORACLES)/bridge/installed: Makefile | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL_ORACLE) --no-deps --ignore-requires-python megatron-core==0.21.0 megatron-bridge==0.8.0
 	touch $@
 
 $(ORACLES)/vllm/installed: Makefile tests/conversion/oracles/vllm-requirements.txt | .venv/installed

@@ -1,6 +1,7 @@
 """Parse a command and run it. Nothing heavy is imported until the arguments are known to be sound."""
 
 import argparse
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,10 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
     return text.lower() in ("true", "yes", "1")
+
+
+def _tagged(kind: str, path: str) -> tuple[str, str]:
+    return kind, path
 
 
 def _switch(parser: Any, name: str, help: str, default: bool | None = False) -> None:
@@ -84,7 +89,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     generate.add_argument("--adapter", help="a PEFT adapter for the model")
     for kind in ("image", "audio", "video"):
         generate.add_argument(
-            f"--{kind}", dest="media", action="append", default=[], type=lambda path, kind=kind: (kind, path),
+            f"--{kind}", dest="media", action="append", default=[], type=functools.partial(_tagged, kind),
             metavar="FILE", help=f"{kind} to put before the prompt; may be repeated",
         )  # fmt: skip
     _switch(generate, "--use_audio_in_video", "listen to the videos' own soundtracks", None)

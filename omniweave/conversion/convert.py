@@ -4,6 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
+from transformers.utils import logging
+
 from omniweave.auto import Location
 from omniweave.conversion import hf, megatron, megatron_adapter, peft_adapter, sharded_state
 from omniweave.conversion.adapter import Adapter
@@ -11,6 +14,8 @@ from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.files import staged
 from omniweave.conversion.source import Source, layout_of
 from omniweave.errors import SetupError
+
+logger = logging.get_logger("transformers.omniweave")
 
 Target = Literal["hf", "vllm", "megatron"]
 
@@ -46,16 +51,12 @@ def convert(
     origin = Source.at(source)
     if lora_alpha is not None and not (origin.layout == "megatron" and origin.has_adapter and lora_alpha > 0):
         raise SetupError("--lora_alpha must be positive, and is for a Megatron adapter")
-    if origin.has_adapter:
-        base = base or origin.adapter_settings.get("base_model_name_or_path") or None
-        if base is None and not origin.has_weights:
-            raise SetupError(f"the adapter in {source} names no base model: pass --base")
-        if not merge and (origin.has_weights or tp_size):
-            reason = "sharded_state holds no adapter" if tp_size else f"{source} holds both weights and an adapter"
-            raise SetupError(f"{reason}: pass --merge")
-    elif merge:
+    if merge and not origin.has_adapter:
         raise SetupError(f"--merge is for an adapter, and {source} holds none")
-    reference = None if base is None else Source.at(base, with_weights=merge or not origin.has_adapter)
+    if origin.has_adapter and not merge and (origin.has_weights or tp_size):
+        reason = "sharded_state holds no adapter" if tp_size else f"{source} holds both weights and an adapter"
+        raise SetupError(f"{reason}: pass --merge")
+    reference = _base_of(origin, base, with_weights=merge or not origin.has_adapter)
     for each in (origin, reference):
         if each and each.folder.is_relative_to(folder):
             raise SetupError(f"writing {destination} would replace {each.folder}, which the conversion reads")
@@ -70,6 +71,20 @@ def convert(
         _write(new, result, to, tp_size)
         _check_replaceable(folder, overwrite)  # it may have appeared meanwhile
     return folder
+
+
+def _base_of(origin: Source, base: Location | None, with_weights: bool) -> Source | None:
+    if base is not None:
+        return Source.at(base, with_weights)
+    if origin.has_weights:
+        return None
+    settings = origin.adapter_settings
+    if not settings.get("base_model_name_or_path"):
+        raise SetupError(f"the adapter in {origin.folder} names no base model: pass --base")
+    try:
+        return Source.at(settings["base_model_name_or_path"], with_weights, settings.get("revision"))
+    except SetupError as error:
+        raise SetupError(f"the adapter's base model cannot be read, so pass --base: {error}") from error
 
 
 def _check_replaceable(folder: Path, overwrite: bool) -> None:
@@ -89,5 +104,7 @@ def _write(folder: Path, result: Checkpoint | Adapter, to: Target, tp_size: int 
     if to == "megatron":
         return megatron.write(folder, result)
     if to == "vllm":
+        if TOKENIZER_CONFIG_FILE not in result.files:
+            logger.warning("The source has no tokenizer, which vLLM needs: --base can supply the processor's files")
         result = replace(result, files=result.table.vllm_files(result.files))
     return hf.write(folder, result) if tp_size is None else sharded_state.write(folder, result, tp_size)

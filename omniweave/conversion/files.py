@@ -27,14 +27,15 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.distcp")
 _NOT_CARRIED = (*_WEIGHTS, "*.index.json", ".*", "trainer_state.json", ADAPTER_CONFIG)
 
 
-def locate(source: Location, with_weights: bool = True) -> Path:
+def locate(source: Location, with_weights: bool = True, revision: str | None = None) -> Path:
     """A folder, or the cached copy of a Hub repository."""
     if os.path.isdir(source):
         return Path(source).resolve()
     if os.path.exists(source):
         raise SetupError(f"{source} is a file: name the checkpoint's folder")
     try:
-        return Path(snapshot_download(os.fspath(source), ignore_patterns=None if with_weights else list(_WEIGHTS)))
+        ignored = None if with_weights else list(_WEIGHTS)
+        return Path(snapshot_download(os.fspath(source), revision=revision, ignore_patterns=ignored))
     except (HFValidationError, OSError) as error:
         raise SetupError(f"{source} is no folder, nor a Hub repository that can be reached") from error
 

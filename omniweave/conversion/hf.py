@@ -17,16 +17,16 @@ from omniweave.errors import SetupError
 
 def read_tensors(folder: Path, table: Table) -> dict[str, Lazy]:
     """Names in memory and fused experts are taken too."""
-    if not (paths := _shards(folder)):
+    if not (paths := shards_in(folder)):
         raise SetupError(f"{folder} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
     return read_safetensors(paths, table.published_views)
 
 
 def read_beside(folder: Path, table: Table) -> dict[str, Lazy]:
-    return read_safetensors(_shards(folder), table.published_views)
+    return read_safetensors(shards_in(folder), table.published_views)
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards_in(folder: Path) -> list[Path]:
     # The single file first, as transformers chooses.
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return [folder / SAFE_WEIGHTS_NAME]

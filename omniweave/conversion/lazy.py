@@ -127,7 +127,7 @@ def mosaic(shape: Shape, tiles: Sequence[tuple[Shape, Lazy]]) -> Lazy:
         corner, size = np.array(corner_of(box)), shape_of(box)
         lows = np.maximum(starts, corner)
         sizes = np.minimum(stops, corner + size) - lows
-        touched = np.flatnonzero((sizes > 0).all(1))
+        touched = np.flatnonzero((sizes > 0).all(1)).tolist()
 
         def part(number: int) -> Tensor:
             return tiles[number][1].fetch(box_at((lows[number] - starts[number]).tolist(), sizes[number].tolist()))

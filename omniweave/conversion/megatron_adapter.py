@@ -1,20 +1,25 @@
-"""Megatron-Bridge's LoRA adapters. Both kinds are read; `CanonicalLoRA`, which is shaped as PEFT's are, is written."""
+"""Megatron-Bridge's LoRA adapters. `LoRA` has one for each fused layer; `CanonicalLoRA` keeps the parts apart."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
+from transformers.utils import logging
 
 from omniweave.conversion import megatron
 from omniweave.conversion.adapter import Adapter, Update, alpha_of, common_dtype, joined, joined_rank
 from omniweave.conversion.files import ADAPTER_CONFIG, Files, progress, to_json
 from omniweave.conversion.lazy import Lazy
-from omniweave.conversion.pieces import some_of, unpack
+from omniweave.conversion.pieces import pack, some_of, unpack
 from omniweave.conversion.safetensors_files import total_bytes
 from omniweave.conversion.table import Entry, Table
 from omniweave.errors import SetupError
+
+logger = logging.get_logger("transformers.omniweave")
 
 MARK = ".adapter."
 _A, _B = "linear_in.weight", "linear_out.weight"
@@ -35,16 +40,44 @@ def _adaptable(table: Table) -> list[Entry]:
     return [entry for entry in table.distinct_entries() if entry.row.lora and entry.names[0].endswith(".weight")]
 
 
-def saved_alpha(folder: Path) -> float:
-    path = megatron.iteration_in(folder) / megatron.RUN_CONFIG
+def _is_gated(entry: Entry) -> bool:
+    return "linear_fc1_gate" in entry.row.lora
+
+
+def _run_setting(folder: Path, section: str, name: str) -> Any:
+    """None if the checkpoint does not say."""
     try:
-        peft = yaml.safe_load(path.read_bytes())["peft"]
-        return float(peft["alpha"])
-    except (FileNotFoundError, yaml.YAMLError, LookupError, TypeError, ValueError) as error:
-        raise SetupError(f"{path} does not give the adapter's peft.alpha: pass --lora_alpha") from error
+        settings = yaml.safe_load((megatron.iteration_in(folder) / megatron.RUN_CONFIG).read_bytes())[section]
+        return (settings.get("transformer") or settings)[name]
+    except (FileNotFoundError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        return None
 
 
-def read(packed: dict[str, Lazy], table: Table, files: Files, alpha: float, settings: dict) -> Adapter:
+def _in_order(update: Update, entry: Entry, ranks: dict[str, int | None]) -> Update:
+    """`CanonicalLoRA` saves a gate's or an up projection's B as if it held both: each rank's first half comes first."""
+    count = ("expert" in entry.fields and ranks["expert_tensor"]) or ranks["tensor_model"]
+    if not count or update.b.shape[0] % (2 * count):
+        raise SetupError(
+            f"the rows of {_module(entry)}'s adapters lie in an order that depends on the ranks that saved them: "
+            f"{megatron.RUN_CONFIG} must give the run's model.tensor_model_parallel_size"
+        )
+    b = update.b.map(lambda x: x.unflatten(0, (2, count, -1)).transpose(0, 1).flatten(0, 2), update.b.shape)
+    return replace(update, b=b)
+
+
+def _trimmed(update: Update) -> Update:
+    """Without the columns of zeros that `write` puts around B."""
+    used = update.b.read().any(0).nonzero().flatten().tolist() or [0, update.rank - 1]
+    start, rank = used[0], used[-1] + 1 - used[0]
+    return Update(update.a.narrow(0, start, rank), update.b.narrow(1, start, rank), update.scale)
+
+
+def read(
+    folder: Path, packed: dict[str, Lazy], table: Table, files: Files, alpha: float | None, settings: dict[str, Any]
+) -> Adapter:
+    if not isinstance(alpha := alpha or _run_setting(folder, "peft", "alpha"), int | float):
+        raise SetupError(f"no {megatron.RUN_CONFIG} in {folder} gives the adapter's peft.alpha: pass --lora_alpha")
+    ranks = {kind: _run_setting(folder, "model", f"{kind}_parallel_size") for kind in ("tensor_model", "expert_tensor")}
     unused = set(packed)
     updates: dict[str, Update] = {}
 
@@ -65,24 +98,33 @@ def read(packed: dict[str, Lazy], table: Table, files: Files, alpha: float, sett
             # One A serves all the fused tensors, and B's rows lie as the weight's do.
             shapes = {name: (table.shapes[name][0], fused.rank) for name in entry.names}
             pieces = megatron.pieces_of(entry, shapes, key := _module(entry) + MARK + _B)
-            updates |= {
-                name: Update(fused.a, b, fused.scale) for name, b in unpack(pieces, {key: fused.b}, shapes).items()
-            }
-        else:
-            updates |= {name: update for name, prefix in _apart(entry).items() if (update := take(prefix))}
+            for name, b in unpack(pieces, {key: fused.b}, shapes).items():
+                updates[name] = replace(fused, b=b) if "expert" in entry.fields else _trimmed(replace(fused, b=b))
+            continue
+        for name, prefix in _apart(entry).items():
+            if update := take(prefix):
+                updates[name] = _in_order(update, entry, ranks) if _is_gated(entry) else update
+    if (ranks["expert_tensor"] or ranks["tensor_model"] or 1) > 1 and any(".experts." in key for key in packed):
+        logger.warning(
+            "With tensor parallelism inside experts, Bridge may not compute B @ A as PEFT does: compare logits"
+        )
     if unused:
         raise SetupError(f"only LoRA of the decoder's linear layers is read, not {some_of(sorted(unused))}")
     return Adapter(table, files, updates, settings=settings)
 
 
-def _layers(table: Table) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]]]:
-    """The prefix of every adapter that `CanonicalLoRA` can make, the tensors that it updates, and its targets."""
+def _layers(table: Table, is_canonical: bool) -> dict[str, tuple[Entry, tuple[str, ...]]]:
+    """By prefix, every adapter that Bridge can make: the tensors that it updates, and the targets that ask for it."""
+    layers = {}
     for entry in _adaptable(table):
-        if len(entry.names) == 1 or "expert" in entry.fields:
-            yield _module(entry) + MARK, entry.names, entry.row.lora
+        if not is_canonical:
+            layers[_module(entry) + MARK] = entry, (_module(entry).rpartition(".")[2],)
+        elif len(entry.names) == 1 or "expert" in entry.fields:
+            layers[_module(entry) + MARK] = entry, entry.row.lora
         else:
             for (name, prefix), target in zip(_apart(entry).items(), entry.row.lora, strict=True):
-                yield prefix, (name,), (target,)
+                layers[prefix] = replace(entry, names=(name,)), (target,)
+    return layers
 
 
 def write(folder: Path, adapter: Adapter) -> None:
@@ -91,21 +133,33 @@ def write(folder: Path, adapter: Adapter) -> None:
     table, updates = adapter.table, adapter.updates
     if others := [name for name in updates if not table.entries[name].row.lora]:
         raise SetupError(f"Megatron's adapters have no place for {some_of(others)}: merge the adapter, with --merge")
-    targets = {target for _, names, own in _layers(table) if updates.keys() & names for target in own}
-    layers = {}
-    for prefix, names, own in _layers(table):
-        if targets.issuperset(own):
-            rows, columns = table.shapes[names[0]]
-            parts = [(number * rows, updates[name]) for number, name in enumerate(names) if name in updates]
-            layers[prefix] = parts, (rows * len(names), columns)
-    rank = max(joined_rank(parts) for parts, _ in layers.values())
+    # `CanonicalLoRA` keeps the rank, but its dense gate and up projections would load right at one TP size only.
+    adapted = [table.entries[name] for name in updates]
+    is_canonical = not any(_is_gated(entry) and "expert" not in entry.fields for entry in adapted)
+    layers = _layers(table, is_canonical)
+    targets = {target for entry, own in layers.values() if updates.keys() & entry.names for target in own}
+    entries = {prefix: entry for prefix, (entry, own) in layers.items() if targets.issuperset(own)}
+
+    def starts(entry: Entry) -> list[int]:
+        return [0, *itertools.accumulate(table.shapes[name][0] for name in entry.names)]
+
+    parts = {
+        prefix: [(row, updates[name]) for row, name in zip(starts(entry), entry.names, strict=False) if name in updates]
+        for prefix, entry in entries.items()
+    }
+    rank = max(map(joined_rank, parts.values()))
     scale = Counter(update.scale for update in updates.values()).most_common(1)[0][0]
-    whole = {prefix: joined(parts, shape, rank, scale) for prefix, (parts, shape) in layers.items()}
-    used = [each for prefix, each in whole.items() if layers[prefix][0]]
-    dtype = common_dtype(factor for each in used for factor in (each.a, each.b))
-    packed = {prefix + key: x.to(dtype) for prefix, each in whole.items() for key, x in ((_A, each.a), (_B, each.b))}
+    packed: dict[str, Lazy] = {}
+    for prefix, entry in entries.items():
+        *rows, total = starts(entry)
+        whole = joined(parts[prefix], (total, table.shapes[entry.names[0]][1]), rank, scale)
+        bs = {name: whole.b.narrow(0, row, table.shapes[name][0]) for row, name in zip(rows, entry.names, strict=True)}
+        pieces = megatron.pieces_of(entry, {name: b.shape for name, b in bs.items()}, prefix + _B)
+        packed |= {prefix + _A: whole.a, **pack(pieces, bs)}
+    dtype = common_dtype(packed[prefix + key] for prefix in parts if parts[prefix] for key in (_A, _B))
+    packed = {key: tensor.to(dtype) for key, tensor in packed.items()}
     peft = {
-        "_target_": "megatron.bridge.peft.canonical_lora.CanonicalLoRA",
+        "_target_": f"megatron.bridge.peft.{'canonical_lora.CanonicalLoRA' if is_canonical else 'lora.LoRA'}",
         "target_modules": [f"*{table.megatron_decoder}*.{target}" for target in sorted(targets)],
         "dim": rank,
         "alpha": alpha_of(scale, rank),

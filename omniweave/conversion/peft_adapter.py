@@ -32,17 +32,18 @@ _KEPT_SETTINGS = ("base_model_name_or_path", "revision", "task_type", "lora_drop
 
 def read(folder: Path, table: Table, files: Files) -> Adapter:
     settings = _settings(folder)
+
+    def views(key: str, like: torch.Tensor) -> dict[str, torch.Tensor]:
+        key = key.removeprefix(_PREFIX)
+        return {key: like} if _KEY.fullmatch(key) else table.published_views(key.replace(".base_layer", ""), like)
+
     modules: dict[str, dict[str, Lazy]] = defaultdict(dict)
     replaced = {}
-    for key, tensor in read_safetensors([folder / SAFETENSORS_WEIGHTS_NAME]).items():
-        key = key.removeprefix(_PREFIX)
+    for key, tensor in read_safetensors([folder / SAFETENSORS_WEIGHTS_NAME], views).items():
         if match := _KEY.fullmatch(key):
             modules[match[1]][match[2]] = tensor
         else:
-            like = torch.empty(tensor.shape, device="meta")
-            for name, view in table.published_views(key.replace(".base_layer", ""), like).items():
-                where = view.shape, view.stride(), view.storage_offset()
-                replaced[name] = tensor.map(lambda x, where=where: x.clone().as_strided(*where), tuple(view.shape))  # type: ignore[misc]
+            replaced[key] = tensor
     stacks = {(name.rpartition(".")[2], like.shape) for name, like in table.state.items() if _is_stack(table, name)}
     updates = dict(each for module in modules.items() for each in _updates(*module, table, stacks, settings))
     return Adapter(table, files, updates, replaced, {key: settings[key] for key in _KEPT_SETTINGS if key in settings})

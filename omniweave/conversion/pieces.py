@@ -9,22 +9,22 @@ from omniweave.errors import SetupError
 
 
 class Piece(NamedTuple):
-    """`name[start : start + length]` is `key[index][position : position + length]`, both along `axis`."""
+    """`name[start : start + length]` is `key[leading][position : position + length]`, both along `axis`."""
 
     name: str
     key: str
-    index: Shape
+    leading: Shape
     axis: int
     start: int
     length: int
     position: int
-    extent: int  # the size of `key[index]` along the axis, padding included
+    extent: int  # the size of `key[leading]` along the axis, padding included
 
 
 def packed_shapes(pieces: Iterable[Piece], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     packed: dict[str, Shape] = {}
     for piece in pieces:
-        shape = (*(each + 1 for each in piece.index), *with_item(shapes[piece.name], piece.axis, piece.extent))
+        shape = (*(each + 1 for each in piece.leading), *with_item(shapes[piece.name], piece.axis, piece.extent))
         packed[piece.key] = tuple(map(max, shape, packed.get(piece.key, shape)))
     return packed
 
@@ -37,7 +37,7 @@ def pack(pieces: list[Piece], tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         if others and others[0][1].dtype != part.dtype:
             raise SetupError(f"{piece.name} is {part.dtype}, but shares {piece.key} with {others[0][1].dtype} tensors")
         corner = with_item((0,) * len(part.shape), piece.axis, piece.position)
-        others.append((piece.index + corner, part.lifted(len(piece.index))))
+        others.append((piece.leading + corner, part.lifted(len(piece.leading))))
     shapes = packed_shapes(pieces, {name: tensor.shape for name, tensor in tensors.items()})
     return {key: mosaic(shapes[key], parts) for key, parts in tiles.items()}
 
@@ -47,7 +47,7 @@ def unpack(pieces: list[Piece], packed: Mapping[str, Lazy], shapes: Mapping[str,
     check_shapes(packed, packed_shapes(pieces, shapes))
     tiles: dict[str, dict[Shape, Lazy]] = defaultdict(dict)
     for piece in pieces:
-        part = packed[piece.key].at(*piece.index).narrow(piece.axis, piece.position, piece.length)
+        part = packed[piece.key].at(*piece.leading).narrow(piece.axis, piece.position, piece.length)
         tiles[piece.name].setdefault(with_item((0,) * len(part.shape), piece.axis, piece.start), part)
     return {name: mosaic(shapes[name], list(parts.items())) for name, parts in tiles.items()}
 

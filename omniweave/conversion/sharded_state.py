@@ -67,7 +67,7 @@ def _read_ranks(folder: Path) -> list[dict[str, Lazy]]:
             parts[int(match["rank"]), int(match["stage"] or 0)].append(path)
     ranks: list[dict[str, Lazy]] = [{} for _ in range(max(parts)[0] + 1)]
     for (rank, _), paths in parts.items():
-        ranks[rank] |= read_safetensors(paths)  # every stage has the towers
+        ranks[rank] |= read_safetensors(paths)
     if empty := [rank for rank, tensors in enumerate(ranks) if not tensors]:
         raise SetupError(f"the shard model-rank-{empty[0]}-part-0.safetensors is missing from {folder}")
     return ranks

@@ -24,9 +24,9 @@ def layout_of(folder: Path) -> Layout | None:
         return "megatron"
     if sharded_state.is_in(folder):
         return "sharded_state"
-    if (folder / CONFIG_NAME).exists():
-        return "hf"
-    return "peft" if (folder / ADAPTER_CONFIG).exists() else None
+    if (folder / ADAPTER_CONFIG).exists():
+        return "peft"
+    return "hf" if (folder / CONFIG_NAME).exists() else None
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,13 @@ class Source:
     layout: Layout
 
     @classmethod
-    def at(cls, location: Location, with_weights: bool = True) -> "Source":
-        folder = locate(location, with_weights)
+    def at(cls, location: Location, with_weights: bool = True, revision: str | None = None) -> "Source":
+        folder = locate(location, with_weights, revision)
         if (layout := layout_of(folder)) is None:
             marks = f"{CONFIG_NAME}, {ADAPTER_CONFIG}, {megatron.TRACKER}, {METADATA} or model-rank-* files"
             raise SetupError(f"{location} holds no checkpoint: it has no {marks}")
+        if layout == "peft" and hf.shards_in(folder):
+            raise SetupError(f"{location} holds both a model and an adapter: move one to a folder of its own")
         return cls(folder, layout)
 
     @property
@@ -92,10 +94,9 @@ class Source:
             adapter = peft_adapter.read(self.folder, table, files)
         else:
             packed = megatron.unstacked(self._megatron[1], table)
-            alpha = megatron_adapter.saved_alpha(self.folder) if alpha is None else alpha
-            adapter = megatron_adapter.read(packed, table, files, alpha, self.adapter_settings)
+            adapter = megatron_adapter.read(self.folder, packed, table, files, alpha, self.adapter_settings)
         if name is not None:
-            adapter.settings["base_model_name_or_path"] = str(name)
+            adapter.settings.update(base_model_name_or_path=str(name), revision=None)
         return adapter
 
     def merged(self, adapter: Adapter, base: "Source | None") -> Checkpoint:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from omniweave.auto import MODELS, AutoOmniModel
@@ -89,7 +90,10 @@ class Table:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.model_class = MODELS[self.model_type]
-        self.config = self.model_class.config_class.from_dict(copy.deepcopy(settings))
+        try:
+            self.config = self.model_class.config_class.from_dict(copy.deepcopy(settings))
+        except (StrictDataclassError, TypeError, ValueError) as error:
+            raise SetupError(f"the config is not that of a {self.model_type} model: {error}") from error
 
     def rows(self) -> list[Row]:
         raise NotImplementedError

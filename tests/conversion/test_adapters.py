@@ -139,3 +139,29 @@ def test_bad_adapter_config(adapter, tmp_path, change, message):
 def test_adapter_of_another_model(originals, adapters, tmp_path):
     with pytest.raises(ow.SetupError, match="fit nothing"):
         ow.convert(adapters["kanana_v"], tmp_path / "out", "hf", base=originals["qwen3_omni"], merge=True)
+
+
+def test_adapter_beside_weights_is_not_dropped(qwen, adapters, tmp_path):
+    both = shutil.copytree(adapters["qwen3_omni"], shutil.copytree(qwen, tmp_path / "both"), dirs_exist_ok=True)
+    with pytest.raises(ow.SetupError, match="both a model and an adapter"):
+        ow.convert(both, tmp_path / "out", "vllm")
+    (both / "model.safetensors").unlink()
+    assert_same_tensors(ow.convert(both, tmp_path / "out", "hf"), adapters["qwen3_omni"])
+
+
+def test_base_that_has_moved(qwen, adapters, tmp_path):
+    adapter = shutil.copytree(adapters["qwen3_omni"], tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(ow.SetupError, match="pass --base"):
+        ow.convert(adapter, tmp_path / "out", "hf")
+    assert torch.equal(
+        logits_of(ow.convert(adapter, tmp_path / "out", "hf", base=qwen)), logits_of(adapters["qwen3_omni"])
+    )
+
+
+def test_canonical_gate_needs_the_size_that_saved_it(originals, tmp_path):
+    stem = "language_model.decoder.layers.mlp.linear_fc1.adapter.adapter_gate."
+    factors = {stem + "linear_in.weight": torch.ones(12, 2, 40), stem + "linear_out.weight": torch.ones(12, 56, 2)}
+    dcp.save(factors, checkpoint_id=tmp_path / "adapter", no_dist=True)
+    with pytest.raises(ow.SetupError, match="tensor_model_parallel_size"):
+        ow.convert(tmp_path / "adapter", tmp_path / "out", "hf", base=originals["kanana_v"], lora_alpha=2)

@@ -37,7 +37,12 @@ def test_bad_tensor_is_named_and_not_taken_from_the_base(qwen, tmp_path, edit, m
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"quantization_config": {"bits": 4}}, "quantised"), ({"model_type": "gpt2"}, "gpt2")]
+    ("change", "message"),
+    [
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"im_end_token_id": "x"}, "im_end_token_id"),
+    ],
 )
 def test_bad_config(qwen, tmp_path, change, message):
     edit_json(shutil.copytree(qwen, tmp_path / "source") / "config.json", **change)

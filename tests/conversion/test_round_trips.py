@@ -11,6 +11,7 @@ import omniweave as ow
 from omniweave.cli.main import main
 from omniweave.conversion import dcp, lazy, safetensors_files
 from omniweave.conversion.table import table_class
+from tests import builders
 from tests.conversion.checks import assert_same_tensors, edit_tensors, logits_of, tensors_in
 from tests.helpers import ROOT
 
@@ -45,6 +46,15 @@ def test_mixed_dtypes_survive_every_layout_in_small_slabs_and_many_files(origina
     assert (ranks / "model-rank-1-part-1.safetensors").exists()
     assert_same_tensors(back, source)
     assert torch.equal(logits_of(back), logits_of(source))
+
+
+@pytest.mark.parametrize(("to", "tp_size"), TARGETS[:3])
+def test_tied_head(tmp_path, to, tp_size):
+    tied = builders.write_checkpoint("kanana_v", tmp_path / "tied", text={"tie_word_embeddings": True})
+    back = ow.convert(ow.convert(tied, tmp_path / "there", to, tp_size=tp_size), tmp_path / "back", "hf")
+    assert "language_model.lm_head.weight" not in tensors_in(tied)
+    assert_same_tensors(back, tied)
+    assert torch.equal(logits_of(back), logits_of(tied))
 
 
 def test_published_layouts(shared, qwen_standin, tmp_path):
@@ -110,3 +120,8 @@ def test_memory_does_not_follow_the_model(tmp_path):
     results = json.loads(subprocess.run(command, check=True, capture_output=True, timeout=300).stdout)
     assert len(results["directions"]) >= 4
     assert all(0 < each["peak_gb"] < results["gb"] / 3 for each in results["directions"].values()), results
+
+
+def test_vllm_plugin_is_registered_and_light():
+    script = "import sys, importlib.metadata as m; m.entry_points(group='vllm.general_plugins')['omniweave'].load(); "
+    subprocess.run([sys.executable, "-c", script + "assert 'omniweave' not in sys.modules"], check=True, timeout=100)

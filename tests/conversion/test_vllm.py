@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import omniweave as ow
+from tests import builders
 from tests.conversion.checks import IDS, assert_same_tensors, logits_of, run_oracle, tensors_in, write_adapter
 
 pytestmark = pytest.mark.vllm
@@ -28,7 +29,10 @@ def rank_state(folder, rank):
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_vllm_loads_every_value_and_gives_our_logits(originals, tmp_path, ranks):
-    jobs = {}
+    tied = builders.write_checkpoint(
+        "kanana_v", tmp_path / "tied", text={"tie_word_embeddings": True}, vision={"num_heads": 4}
+    )
+    originals, jobs = originals | {"tied": tied}, {}
     for name, original in originals.items():
         export = ow.convert(original, tmp_path / f"{name}-export", "vllm")
         ours = ow.convert(original, tmp_path / f"{name}-ours", "vllm", tp_size=ranks)
@@ -50,6 +54,8 @@ def test_vllm_loads_every_value_and_gives_our_logits(originals, tmp_path, ranks)
     ids=["pp", "dp"],
 )
 def test_we_read_pipeline_stages_and_replicated_towers(originals, tmp_path, engine):
+    if "pipeline_parallel_size" in engine:  # vLLM fails to build Qwen3-Omni's audio tower on a later stage
+        originals = {"kanana_v": originals["kanana_v"]}
     jobs = {
         name: {
             "model": ow.convert(each, tmp_path / name, "vllm"),
@@ -89,6 +95,8 @@ def assert_served_as_tuned(sources, media, tmp_path, **content_formats):
     }
     for name, result in run_oracle("vllm", jobs, tmp_path).items():
         processor = ow.AutoOmniProcessor.from_pretrained(sources[name])
+        stated, found = result["largest_image"]
+        assert 0 < found <= stated
         for messages, served in zip(chats(media), result["chats"], strict=True):
             inputs = dict(processor.encode([{"messages": messages}]))
             assert served["ids"] == inputs["input_ids"][0].tolist()

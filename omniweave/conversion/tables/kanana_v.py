@@ -75,7 +75,9 @@ class KananaVTable(Table):
         """No remote code, and a template and a tokenizer that give the tuned prompt by themselves."""
         if missing := [name for name in (_TOKENIZER, _TOKENIZER_CONFIG) if name not in files]:
             raise SetupError(f"vLLM needs {missing[0]}, which the source lacks: name a checkpoint with it as --base")
-        settings = read_json(files, CONFIG_NAME) | {"architectures": [self.model_class.published_architecture]}
+        settings = read_json(files, CONFIG_NAME)
+        settings["architectures"] = [self.model_class.published_architecture]
+        settings["tie_word_embeddings"] = bool(self.tied)  # vLLM lets this override the language model's own
         tokenizer_settings = read_json(files, _TOKENIZER_CONFIG) | {"tokenizer_class": "PreTrainedTokenizerFast"}
         template = tokenizer_settings.pop("chat_template", None)
         if CHAT_TEMPLATE_FILE in files:

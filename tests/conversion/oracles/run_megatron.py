@@ -69,15 +69,20 @@ def state_of(model, prefix, metadata=None):
     return model.sharded_state_dict(prefix, metadata={"dp_cp_group": group} | (metadata or {}))
 
 
+def load(model, state, prefix, folder, strict=True):
+    loaded = dist_checkpointing.load(state, folder)
+    model.load_state_dict({key.removeprefix(prefix): x for key, x in loaded.items() if key.startswith(prefix)}, strict)
+
+
 @torch.no_grad()
-def run(job):
+def run(job, adapt):
     model, prefix = build(**job), job["prefix"]
-    loaded = dist_checkpointing.load(state_of(model, prefix), job["load"])
-    model.load_state_dict({key.removeprefix(prefix): each for key, each in loaded.items() if key.startswith(prefix)})
+    load(model, state_of(model, prefix), prefix, job["load"])
+    own = adapt(model, job) if "peft" in job else state_of(model, job.get("saved_prefix", prefix), job.get("metadata"))
     if "save" in job:
         rank, ranks = dist.get_rank(), dist.get_world_size()
         state = {
-            "model": state_of(model, job.get("saved_prefix", prefix), job.get("metadata")),
+            "model": own,
             "optimizer": ShardedTensor.from_rank_offsets("optimizer.state.exp_avg.x", torch.ones(3), (0, rank, ranks)),
             "rng_state": ShardedObject("rng_state", [rank], (ranks,), (rank,)),
             "iteration": 7,
@@ -92,12 +97,16 @@ def run(job):
     return model(ids, torch.arange(length)[None], torch.ones(1, 1, length, length, dtype=torch.bool).triu(1))[0]
 
 
-if __name__ == "__main__":
+def main(adapt=None):
     folder, ranks, rank = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
     for name, job in json.loads((folder / "jobs.json").read_text()).items():
-        result = run(job)
+        result = run(job, adapt)
         if rank == 0:
             torch.save(result, folder / f"{name}.pt")
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -31,6 +31,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms.cpu import CpuPlatform
 from vllm.renderers import ChatParams, renderer_from_config
 
@@ -106,12 +107,20 @@ def serve(model, config, messages, content_format):
     return {"ids": ids, "logits": logits(model, config, ids, embeddings=embeddings)}
 
 
+def largest_image(config):
+    """The tokens that vLLM budgets for an image, and those of the dummy image with which it measures memory."""
+    processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
+    dummy = processor.get_dummy_mm_inputs({"image": 1})
+    stated = processor.info.get_mm_max_tokens_per_item(config.model_config.max_model_len, {"image": 1})["image"]
+    return stated, dummy["mm_placeholders"]["image"][0].get_num_embeds()
+
+
 def adapter_updates(model, config, folder):
     """Puts the adapter into vLLM's LoRA layers. Returns the update that each slice of each layer then holds."""
     lora_experts.FusedMoEKernelModularImpl, lora_experts.FusedMoEModularMethod = Mock, Mock()
     for module in model.modules():
         if hasattr(module, "routed_experts"):
-            module.routed_experts.quant_method.moe_kernel = Mock()
+            module.routed_experts.quant_method.moe_kernel = Mock(fused_experts=Mock(spec=TritonExperts))
             module._replace_quant_method = Mock()
     worker = WorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
     worker.create_lora_manager(model, config)
@@ -147,7 +156,9 @@ def run(job):
             ShardedStateLoader.save_model(model, job["save"], max_size=300_000)
         if "ids" in job:
             result["logits"] = logits(model, config, job["ids"], job.get("positions"))
-        result["chats"] = [serve(model, config, each, job["content_format"]) for each in job.get("chats", ())]
+        if "chats" in job:
+            result["chats"] = [serve(model, config, each, job["content_format"]) for each in job["chats"]]
+            result["largest_image"] = largest_image(config)
         return result | (adapter_updates(model, config, job["adapter"]) if "adapter" in job else {})
 
 
