@@ -115,7 +115,7 @@ def read(
 
 def _layers(table: Table, is_canonical: bool) -> dict[str, tuple[Entry, tuple[str, ...]]]:
     """By prefix, every adapter that Bridge can make: the tensors that it updates, and the targets that ask for it."""
-    layers = {}
+    layers: dict[str, tuple[Entry, tuple[str, ...]]] = {}
     for entry in _adaptable(table):
         if not is_canonical:
             layers[_module(entry) + MARK] = entry, (_module(entry).rpartition(".")[2],)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
@@ -26,6 +27,13 @@ def assert_same_tensors(folder, expected):
     for name, tensor in expected.items():
         assert found[name].dtype == tensor.dtype, name
         assert torch.equal(found[name], tensor), name
+
+
+def load_plainly(folder):
+    entries = dcp.FileSystemReader(folder / "iter_0000001").read_metadata().state_dict_metadata
+    state = {key: torch.empty(each.size) for key, each in entries.items() if "_extra_state" not in key}
+    dcp.load(state, checkpoint_id=folder / "iter_0000001", no_dist=True)
+    return state
 
 
 def edit_tensors(path, edit):

@@ -9,7 +9,15 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 import omniweave as ow
-from tests.conversion.checks import assert_same_tensors, edit_json, edit_tensors, logits_of, tensors_in, write_adapter
+from tests.conversion.checks import (
+    assert_same_tensors,
+    edit_json,
+    edit_tensors,
+    load_plainly,
+    logits_of,
+    tensors_in,
+    write_adapter,
+)
 
 LAYERS = "thinker.language_model.decoder.layers."
 DOWN_ONLY = [f"thinker.model.language_model.layers.{n}.mlp.experts.down_proj" for n in (1, 2)]
@@ -65,13 +73,6 @@ def test_uneven_adapter_keeps_its_effect(qwen, tmp_path, options, to):
     back = ow.convert(ow.convert(adapter, tmp_path / "there", to), tmp_path / "back", "hf")
     assert_merged_as_peft_does(ow.convert(back, tmp_path / "merged", "hf", merge=True), adapter, tmp_path)
     torch.testing.assert_close(logits_of(back), logits_of(adapter), atol=1e-4, rtol=0)
-
-
-def load_plainly(folder):
-    entries = dcp.FileSystemReader(folder / "iter_0000001").read_metadata().state_dict_metadata
-    state = {key: torch.empty(each.size) for key, each in entries.items() if "_extra_state" not in key}
-    dcp.load(state, checkpoint_id=folder / "iter_0000001", no_dist=True)
-    return state
 
 
 def test_megatron_adapter_has_canonical_keys(adapters, tmp_path):

@@ -12,7 +12,7 @@ from omniweave.cli.main import main
 from omniweave.conversion import dcp, lazy, safetensors_files
 from omniweave.conversion.table import table_class
 from tests import builders
-from tests.conversion.checks import assert_same_tensors, edit_tensors, logits_of, tensors_in
+from tests.conversion.checks import assert_same_tensors, edit_tensors, load_plainly, logits_of, tensors_in
 from tests.helpers import ROOT
 
 TARGETS = [("megatron", None), ("vllm", None), ("vllm", 1), ("vllm", 2), ("vllm", 4), ("hf", None)]
@@ -55,6 +55,14 @@ def test_tied_head(tmp_path, to, tp_size):
     assert "language_model.lm_head.weight" not in tensors_in(tied)
     assert_same_tensors(back, tied)
     assert torch.equal(logits_of(back), logits_of(tied))
+
+
+def test_other_norm_names_in_whole_stacks(original, tmp_path):
+    state = load_plainly(ow.convert(original, tmp_path / "ours", "megatron"))
+    for fused, own in (("mlp.linear_fc1", "pre_mlp_layernorm"), ("self_attention.linear_qkv", "input_layernorm")):
+        state = {key.replace(f"{fused}.layer_norm_weight", f"{own}.weight"): each for key, each in state.items()}
+    torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path / "theirs", no_dist=True)
+    assert_same_tensors(ow.convert(tmp_path / "theirs", tmp_path / "back", "hf", base=original), original)
 
 
 def test_published_layouts(shared, qwen_standin, tmp_path):
@@ -122,6 +130,7 @@ def test_memory_does_not_follow_the_model(tmp_path):
     assert all(0 < each["peak_gb"] < results["gb"] / 3 for each in results["directions"].values()), results
 
 
-def test_vllm_plugin_is_registered_and_light():
+def test_vllm_plugin_is_registered_and_light(tmp_path):
     script = "import sys, importlib.metadata as m; m.entry_points(group='vllm.general_plugins')['omniweave'].load(); "
-    subprocess.run([sys.executable, "-c", script + "assert 'omniweave' not in sys.modules"], check=True, timeout=100)
+    script += "assert 'omniweave' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=100)
