@@ -42,6 +42,7 @@ def counting_traffic(received):
 def run_rank(rank, cp_size, options, rows, folder):
     quieten()
     torch.set_num_threads(max(1, os.cpu_count() // cp_size))
+    torch.backends.mkldnn.enabled = False  # its cache of generated kernels would be counted as activations
     dist.init_process_group("gloo", f"file://{folder}/rendezvous-{cp_size}", rank=rank, world_size=cp_size)
     config, processor = config_and_processor(options.model, False)
     core = build_model(config, False, "cpu", torch.float32)

@@ -70,7 +70,7 @@ class _Rotary(torch.autograd.Function):
 def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`heads` is (rows, heads, size); `cos` and `sin` are (rows, size), with two equal halves."""
     half = cos.shape[-1] // 2
-    return _Rotary.apply(heads, cos[:, :half], sin[:, :half])
+    return _Rotary.apply(heads, cos[:, :half].contiguous(), sin[:, :half].contiguous())
 
 
 @fused

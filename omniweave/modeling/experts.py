@@ -125,12 +125,17 @@ class _Experts(torch.autograd.Function):
         return None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
 
 
+def _can_group(weight: Tensor) -> bool:
+    is_aligned = not any(size % _ALIGNMENT for size in weight.shape[1:])
+    is_recent = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] >= 8
+    return is_recent and is_aligned and weight.dtype == torch.bfloat16
+
+
 def mixture(rows: Tensor, choices: Tensor, weights: Tensor, gate_up: LowRankMap, down: LowRankMap) -> Tensor:
     """The weighted sum of each row's chosen experts. `choices` and `weights` are (rows, top_k)."""
     dtype = compute_dtype(gate_up.weight)
     rows, gate_up, down = rows.to(dtype), gate_up.to(dtype), down.to(dtype)
-    is_grouped = rows.is_cuda and dtype == torch.bfloat16 and not any(n % _ALIGNMENT for n in down.weight.shape[1:])
-    routing = (_GroupedRouting if is_grouped else _Routing)(choices, len(down.weight))
+    routing = (_GroupedRouting if _can_group(down.weight) else _Routing)(choices, len(down.weight))
     scales = weights.to(dtype).reshape(-1, 1).index_select(0, routing.order)
     groups = routing.groups()
     with torch.no_grad():

@@ -15,21 +15,25 @@ R = TypeVar("R")
 _COMPILE_FROM_ROWS = 512  # below this a kernel launch costs more than fusing saves, and generation never compiles
 
 
+def _should_compile(rows: Any) -> bool:
+    return rows.is_cuda and len(rows) >= _COMPILE_FROM_ROWS
+
+
 def fused(function: Callable[P, R]) -> Callable[P, R]:
     """Compile a row-wise function for CUDA, once for every number of rows. It must not need autograd."""
-    compiled = functools.cache(lambda: torch.compile(function, fullgraph=True))
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        first: Any = args[0]
-        if not first.is_cuda or len(first) < _COMPILE_FROM_ROWS:
+        if not _should_compile(args[0]):
             return function(*args, **kwargs)
         # Detached aliases look alike to the compiler's guards, whether they came from forward or backward.
         plain: Any = [each.detach() if isinstance(each, Tensor) else each for each in args]
         for each in plain:
             if isinstance(each, Tensor) and each.ndim > 1:
                 torch._dynamo.maybe_mark_dynamic(each, 0)
-        with torch.autocast("cuda", enabled=False):
+        # Every other size stays fixed, so each width, dtype and layout is a variant: more than the default eight.
+        with torch.autocast("cuda", enabled=False), torch._dynamo.config.patch(recompile_limit=64):
             return compiled()(*plain, **kwargs)
 
     return run

@@ -3,11 +3,12 @@
 import codecs
 import glob
 import gzip
+import io
 import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -56,7 +57,7 @@ def drop_nulls(value: Any) -> Any:
     return value
 
 
-def _read_json(path: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+def _read_json(path: str, file: io.BufferedIOBase) -> Iterator[tuple[str, Any]]:
     start = file.read(65536)
     file.seek(0)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

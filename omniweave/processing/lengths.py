@@ -64,7 +64,7 @@ def measure(rows: Rows, processor: OmniProcessor, num_proc: int | None = None) -
     )
     # Ranks on one file system take turns, so that the first measures and the others read its result.
     cache_files = rows.dataset.cache_files if rows.is_arrow else []
-    lock = os.path.join(datasets.config.HF_DATASETS_CACHE, f"omniweave-{_digest(repr(cache_files)):x}.lock")
+    lock = os.path.join(datasets.config.HF_DATASETS_CACHE, "omniweave", f"{_digest(repr(cache_files)):x}.lock")
     with FileLock(lock) if cache_files else contextlib.nullcontext():
         table = run()
         if cache_files and _media_changed(table):

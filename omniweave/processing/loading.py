@@ -1,11 +1,14 @@
 """`load_conversations`, and uniform access to the rows of any dataset of conversations."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets.exceptions import DatasetGenerationError
+import pyarrow
+from filelock import FileLock
 
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation
@@ -29,7 +32,8 @@ _PART = {
 _MESSAGE = {"role": _TEXT, "content": datasets.List(_PART), "reasoning_content": _TEXT, "tool_calls": _TEXT}
 _ORIGIN, _PROBLEM = "omniweave_origin", "omniweave_problem"
 _FEATURES = datasets.Features({"messages": datasets.List(_MESSAGE), "tools": _TEXT, _ORIGIN: _TEXT, _PROBLEM: _TEXT})
-_LISTED_PROBLEMS = 100
+_LISTED_PROBLEMS = 1000
+_BATCH_ROWS = 200  # few, since a row may hold its media
 
 
 def load_conversations(source: Any, *, keep_bad_rows: bool = False) -> datasets.Dataset:
@@ -61,19 +65,25 @@ def raise_for_bad_rows(problems: Sequence[str], to_skip: str) -> None:
 
 
 def _load_files(files: list[str]) -> datasets.Dataset:
-    if not any(True for file in files for _ in read_rows(file)):
+    """Written straight to Arrow in the `datasets` cache; `from_generator` would take three times as long."""
+    identity = (_ROW_VERSION, *((file, os.path.abspath(file), *file_stamp(file)) for file in files))
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "omniweave", datasets.fingerprint.Hasher.hash(identity))
+    folder.mkdir(parents=True, exist_ok=True)
+    path, partial, schema = folder / "rows.arrow", folder / "rows.partial", _FEATURES.arrow_schema
+    with FileLock(folder / "lock"):
+        if not path.exists():
+            rows = iter(datasets.utils.tqdm(_stored_file_rows(files), "Reading conversations", unit=" rows"))
+            with pyarrow.ipc.new_stream(str(partial), schema) as writer:
+                while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+                    writer.write_table(pyarrow.Table.from_pylist(batch, schema))
+            partial.replace(path)
+    dataset = datasets.Dataset.from_file(str(path))
+    if not len(dataset):
         raise DataError(f"{', '.join(files)}: there are no rows")
-    identity = (_ROW_VERSION, *((os.path.abspath(file), *file_stamp(file)) for file in files))
-    try:
-        arguments = {"files": tuple(files), "identity": identity}
-        return datasets.Dataset.from_generator(
-            _stored_file_rows, _FEATURES, gen_kwargs=arguments, writer_batch_size=200
-        )
-    except DatasetGenerationError as error:
-        raise error.__cause__ if isinstance(error.__cause__, DataError) else error from None
+    return dataset
 
 
-def _stored_file_rows(files: Sequence[str], identity: object) -> Iterator[dict[str, Any]]:
+def _stored_file_rows(files: Sequence[str]) -> Iterator[dict[str, Any]]:
     for file in files:
         resolver = SourceResolver(os.path.dirname(os.path.abspath(file)))
         yield from _stored_rows((origin, _parsed(row, resolver)) for origin, row in read_rows(file))
@@ -146,8 +156,8 @@ class Rows:
             convert_batch,
             with_indices=True,
             batched=True,
-            batch_size=200,
-            writer_batch_size=200,
+            batch_size=_BATCH_ROWS,
+            writer_batch_size=_BATCH_ROWS,
             remove_columns=self.dataset.column_names,
             features=features,
             new_fingerprint=fingerprint,

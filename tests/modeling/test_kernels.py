@@ -8,13 +8,13 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import omniweave as ow
-from omniweave.modeling import attention_kernels, loss
+from omniweave.modeling import attention_kernels, experts, kernels, loss
 from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Kernel, Segments
 from omniweave.modeling.experts import mixture
 from omniweave.modeling.linear import LowRankMap, apply_map
 from tests.helpers import one_batch
-from tests.reference import assert_same_tensors, results
+from tests.reference import assert_same_tensors, gradients, results, wake_adapters
 
 
 def randoms(*shapes):
@@ -99,3 +99,24 @@ def test_a_checkpoint_replays_a_layer_without_its_attention(model, processor, ro
     model.train().activation_checkpointing_enable()
     model(**one_batch(processor, rows[:1])[0]).loss.backward()
     assert len(calls) == len(model.decoder.layers)
+
+
+def test_the_cuda_arrangement_is_right_and_compiles_once(model, processor, rows, monkeypatch):
+    """Grouped experts and compiled functions, on CPU. `test_gpu.py` has the real kernels."""
+    model = wake_adapters(get_peft_model(model, ow.lora_config(model, r=8))).train()
+    model.activation_checkpointing_enable()
+
+    def gradients_of(rows):
+        model.zero_grad()
+        model(**one_batch(processor, rows, share_prefixes=False)[0]).loss.backward()
+        return gradients(model)
+
+    expected = gradients_of(rows)
+    monkeypatch.setattr(kernels, "_should_compile", lambda rows: len(rows) > 1)
+    monkeypatch.setattr(experts, "_can_group", lambda _: True)
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        assert_same_tensors(gradients_of(rows), expected)
+        compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        gradients_of(rows[1:] + rows[:3])
+    assert 0 < compiled == torch._dynamo.utils.counters["stats"]["unique_graphs"]
