@@ -55,14 +55,14 @@ class StopAt(TrainerCallback):
         control.should_training_stop |= state.global_step == self.step
 
 
-def torchrun(ranks, *command):
+def torchrun(ranks, *command, **variables):
     """Real processes over gloo, on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
     launcher += ["--master_addr=127.0.0.1", f"--master_port={port}"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | variables
     return subprocess.run(
         [*launcher, *map(str, command)], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=500
     )

@@ -79,3 +79,10 @@ def results(function, *inputs):
     output = function(*inputs)
     grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     return dict(enumerate([output.detach(), *torch.autograd.grad(output, inputs, grad)]))
+
+
+def assert_same_direction(actual, expected):
+    """For bfloat16, where rounding changes some of the routers' choices and so whole rows of the gradient."""
+    ours, theirs = (torch.cat([each[name].flatten().cpu() for name in expected]) for each in (actual, expected))
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.98
+    assert 0.9 < ours.norm() / theirs.norm() < 1.1

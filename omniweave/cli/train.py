@@ -83,7 +83,11 @@ def _training_arguments(options: Namespace) -> TrainingArguments:
     if unknown := options.trainer_settings.keys() - {field.name for field in dataclasses.fields(TrainingArguments)}:
         raise SetupError(f"{options.config} has unknown settings: {', '.join(sorted(map(str, unknown)))}")
     parser = HfArgumentParser(TrainingArguments, prog="omniweave train", usage="see omniweave train --help")
-    parser.set_defaults(**defaults | options.trainer_settings)
+    # YAML reads the bare word `no` as false.
+    never = {
+        key: "no" for key, value in options.trainer_settings.items() if key.endswith("_strategy") and value is False
+    }
+    parser.set_defaults(**defaults | options.trainer_settings | never)
     try:
         return TrainingArguments(**vars(parser.parse_args(options.trainer_flags)))
     except (ValueError, ImportError) as error:

@@ -54,6 +54,7 @@ def test_train_with_lora_from_yaml_then_generate(checkpoint, data, media, tmp_pa
     out, config = tmp_path / "out", tmp_path / "run.yaml"
     config.write_text(
         f"model: {checkpoint}\ndata: {data}\nlearning_rate: 1e-2\nlora_rank: 4\nnum_train_epochs: 1\nlogging_steps: 1\n"
+        "save_strategy: no\n"
     )
     run("train", config, "--output_dir", out, "--num_train_epochs", 4, "--eval_data", data)
     assert len(losses(out)) == 4

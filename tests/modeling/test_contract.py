@@ -237,8 +237,9 @@ def test_adapters_save_reload_merge_and_load_on_the_stock_class(model, checkpoin
     adapted.save_pretrained(tmp_path)
     batch, _ = one_batch(processor, rows)
     expected = adapted(**batch).loss
-    assert abs(expected - plain) > 1e-2
+    logits = logits_by_sample(adapted, batch)[0]
     with adapted.disable_adapter():
+        assert (logits_by_sample(adapted, batch)[0] - logits).abs().max() > 0.1
         torch.testing.assert_close(adapted(**batch).loss, plain)
 
     torch.testing.assert_close(ow.AutoOmniModel.from_pretrained(tmp_path)(**batch).loss, expected)

@@ -11,7 +11,15 @@ from omniweave.modeling.attention_kernels import Kernel, Segments
 from omniweave.modeling.experts import mixture
 from omniweave.modeling.linear import LowRankMap
 from tests.helpers import make_trainer, one_batch
-from tests.reference import assert_same_tensors, gradients, load_reference, reference_loss, results, wake_adapters
+from tests.reference import (
+    assert_same_direction,
+    assert_same_tensors,
+    gradients,
+    load_reference,
+    reference_loss,
+    results,
+    wake_adapters,
+)
 
 pytestmark = pytest.mark.gpu
 BFLOAT16 = 2e-2  # a few roundings of 2**-8
@@ -75,12 +83,7 @@ def test_a_pack_equals_one_sample_at_a_time(model, checkpoint, processor, rows, 
         loss = model(**batch, output_router_logits=True).loss
     loss.backward()
     torch.testing.assert_close(loss.cpu(), expected, rtol=BFLOAT16, atol=0)
-    # Rounding changes some of the routers' choices, so only the direction of the whole gradient is compared.
-    flat = [
-        torch.cat([each[name].flatten().cpu() for name in gradients(reference)])
-        for each in map(gradients, (model, reference))
-    ]
-    assert torch.cosine_similarity(*flat, dim=0) > 0.98
+    assert_same_direction(gradients(model), gradients(reference))
 
 
 def test_trainer_learns_in_bfloat16_and_new_packs_compile_nothing(checkpoint, processor, rows, tmp_path):

@@ -22,13 +22,13 @@ def set_up(case):
     options = {"output_router_logits": case.get("balance", False)}
     if fsdp := case.get("fsdp"):
         sizes = {"fsdp_size": fsdp, "dp_replicate_size": dist.get_world_size() // fsdp, "ep_size": case.get("ep", 1)}
-        options["distributed_config"] = DistributedConfig(**sizes)
+        options["distributed_config"] = DistributedConfig(**sizes, fsdp_mixed_precision=case.get("bf16", False))
     model = ow.AutoOmniModel.from_pretrained(case["checkpoint"], **options)
     if "lora" in case:
         model = wake_adapters(get_peft_model(model, ow.lora_config(model, **case["lora"])))
     processor = ow.AutoOmniProcessor.from_pretrained(case["checkpoint"])
     packing = ow.PackingCallback(processor, case.get("max_length", 200), case.get("cp", 1), **case.get("packing", {}))
-    return model, packing, {"save_only_model": bool(fsdp)} | case.get("settings", {})
+    return model, packing, {"save_only_model": bool(fsdp), "bf16": case.get("bf16", False)} | case.get("settings", {})
 
 
 def step(case, folder):
@@ -49,7 +49,11 @@ def step(case, folder):
     result = {"gradients": record.gradients, "log": trainer.state.log_history[0]}
     if trainer.eval_dataset is not None:
         result["eval_loss"] = trainer.evaluate()["eval_loss"]
-    trainer.save_model()
+    if trainer.args.hub_model_id:
+        trainer.args.hub_model_id += f"-{case['name']}"
+        trainer.push_to_hub()
+    else:
+        trainer.save_model()
     return result
 
 

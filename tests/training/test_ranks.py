@@ -6,14 +6,23 @@ import json
 import numpy as np
 import pytest
 import torch
+from accelerate.commands.config.config_args import load_config_from_file
 from peft import get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
 
 import omniweave as ow
 from tests import builders
-from tests.helpers import torchrun
-from tests.reference import assert_same_tensors, gradients, load_reference, reference_loss, wake_adapters
+from tests.helpers import ROOT, torchrun
+from tests.reference import (
+    assert_same_direction,
+    assert_same_tensors,
+    gradients,
+    load_reference,
+    reference_loss,
+    wake_adapters,
+)
+from tests.training.hub_server import hub_server
 
 CHECKPOINTING = {"activation_checkpointing": True}
 STEPS = {
@@ -24,7 +33,7 @@ STEPS = {
     "cp2-own-collator": (2, {"cp": 2, "data": "own collator", "balance": False}),
     "cp2-shared-rows": (2, {"cp": 2, "data": "shared", "settings": {"per_device_train_batch_size": 4}}),
     "cp2-own-loop": (2, {"cp": 2, "run": "own_loop"}),
-    "fsdp2": (2, {"fsdp": 2}),
+    "fsdp2": (2, {"fsdp": 2, "settings": {"hub_model_id": "me/sharded"}}),
     "fsdp2-cp2": (2, {"fsdp": 2, "cp": 2, "settings": CHECKPOINTING}),
     "fsdp2-cp2-lora": (2, {"fsdp": 2, "cp": 2, "lora": {"towers": True}, "settings": CHECKPOINTING}),
     "fsdp2-ep2-cp2": (2, {"fsdp": 2, "ep": 2, "cp": 2}),
@@ -43,6 +52,7 @@ RESUMES = {
     ),
 }
 FAULTS = {"fault-dp2": (2, {}), "fault-cp2": (2, {"cp": 2}), "fault-fsdp4": (4, {"cp": 2, "fsdp": 4})}
+ROUNDED = {"fsdp2-cp2-bf16": (2, {"fsdp": 2, "cp": 2, "bf16": True, "settings": CHECKPOINTING})}
 SKIPS = {"skip-cp2": (2, {"cp": 2, "packing": {"skip_bad_rows": True}, "balance": False})}
 
 
@@ -62,7 +72,7 @@ def launch(checkpoints, media, tmp_path_factory):
     corrupt = tmp_path_factory.mktemp("corrupt") / "cut.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)).save(corrupt)
     corrupt.write_bytes(corrupt.read_bytes()[:2000])
-    tables = {"step": STEPS | SKIPS, "resume": RESUMES, "fault": FAULTS}
+    tables = {"step": STEPS | SKIPS | ROUNDED, "resume": RESUMES, "fault": FAULTS}
 
     @functools.cache
     def run(ranks):
@@ -76,12 +86,14 @@ def launch(checkpoints, media, tmp_path_factory):
                     if table[label][1].get("data") == "own collator":
                         rows = rows[: len(rows) // 2 * 2]  # Accelerate would repeat an odd one
                     base = {"run": kind, "checkpoint": checkpoints[name], "rows": rows, "balance": True}
-                    cases[f"{label}.{name}"] = base | table[label][1]
+                    cases[f"{label}.{name}"] = base | table[label][1] | {"name": name}
         (work / "cases.json").write_text(json.dumps(cases))
-        return work, cases, torchrun(ranks, "-m", "tests.training.rank_cases", work)
+        with hub_server(work / "hub") as url:
+            hub = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_XET": "1"}
+            return work, cases, torchrun(ranks, "-m", "tests.training.rank_cases", work, **hub)
 
     def result(label, name):
-        work, cases, process = run((STEPS | SKIPS | RESUMES | FAULTS)[label][0])
+        work, cases, process = run((STEPS | SKIPS | ROUNDED | RESUMES | FAULTS)[label][0])
         path = work / f"{label}.{name}.pt"
         assert path.exists(), process.stdout[-300:] + process.stderr[-6000:]
         return cases[f"{label}.{name}"], torch.load(path), work / f"{label}.{name}"
@@ -106,6 +118,8 @@ def test_loss_and_gradients_equal_one_process(launch, label, name, model, checkp
     assert result["log"]["tokens"] == processor.encode(rows, add_generation_prompt=False)["attention_mask"].sum()
     if "eval_loss" in result and label not in SKIPS:
         assert result["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+    if repository := case.get("settings", {}).get("hub_model_id"):
+        folder = folder.parent / "hub" / f"{repository}-{name}"
     if "lora" in case:
         with torch.no_grad():
             saved = reference_loss(ow.AutoOmniModel.from_pretrained(folder), processor, rows[:2])
@@ -127,3 +141,16 @@ def test_a_resumed_run_ends_with_the_same_weights(launch, label, name):
 def test_a_bad_sample_ends_every_rank_with_its_message(launch, label, name):
     case, result, _ = launch(label, name)
     assert all(f"row {len(case['rows'])}: cannot read image" in (message or "") for message in result["messages"])
+
+
+@pytest.mark.parametrize(("label", "name"), pairs(ROUNDED))
+def test_bfloat16_stays_close(launch, label, name, checkpoint, processor):
+    case, result, _ = launch(label, name)
+    (expected := reference_loss(reference := load_reference(checkpoint), processor, case["rows"], True)).backward()
+    assert result["log"]["loss"] == pytest.approx(expected.item(), rel=2e-2)
+    assert_same_direction(result["gradients"], gradients(reference))
+
+
+def test_the_accelerate_configs_load():
+    configs = [load_config_from_file(str(path)) for path in sorted(ROOT.glob("configs/*.yaml"))]
+    assert [(each.num_machines, each.num_processes) for each in configs] == [(1, 1), (1, 8), (2, 16)]

@@ -61,7 +61,7 @@ class KananaVProcessor(OmniProcessor):
         patches, limits = KananaVPatchFormat.of(self.image_processor), self.image_processor.size
         size = patches.fit(image_size(media.source), limits["shortest_edge"], limits["longest_edge"])
         item = patches.item((media.source,), size, (0,))
-        ids = self._image_ids(item.shape)
+        ids = self.image_ids(item.shape)
         return ids, [Placement(item, np.flatnonzero(ids == self.image_token_id))]
 
     def media_inputs(self, media: Sequence[Placement]) -> dict[str, torch.Tensor]:
@@ -71,7 +71,7 @@ class KananaVProcessor(OmniProcessor):
         pixel_values = torch.cat([item.pixel_values() for item in items])
         return {"pixel_values": pixel_values, "image_grid_thw": torch.tensor([item.shape for item in items])}
 
-    def _image_ids(self, grid: Sequence[int]) -> np.ndarray:
+    def image_ids(self, grid: Sequence[int]) -> np.ndarray:
         merge = self.image_processor.merge_size
         return np.tile(np.r_[self._newline_id, np.full(grid[2] // merge, self.image_token_id)], grid[1] // merge)
 
@@ -104,7 +104,7 @@ class KananaVProcessor(OmniProcessor):
         ids: list[int] = []
         for piece in re.split(f"({'|'.join([self.image_token, *self.text_cuts])})", prompt):
             is_image = piece == self.image_token
-            ids += self._image_ids(next(grids)).tolist() if is_image else self.tokenizer.encode(piece, None, False)
+            ids += self.image_ids(next(grids)).tolist() if is_image else self.tokenizer.encode(piece, None, False)
         return ids
 
 
