@@ -41,7 +41,7 @@ class _Processor(upstream.KananaVMultiModalProcessor):
         processor = self.info.get_hf_processor()
 
         def rows(number: int) -> Any:
-            ids = processor._image_ids(out_mm_kwargs["image"][number]["vision_grid_thw"].data.tolist())
+            ids = processor.image_ids(out_mm_kwargs["image"][number]["vision_grid_thw"].data.tolist())
             return PromptUpdateDetails.select_token_id(ids.tolist(), processor.image_token_id)
 
         tag = self.info.get_tokenizer().encode(processor.image_token, add_special_tokens=False)
