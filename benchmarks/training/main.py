@@ -40,6 +40,9 @@ def parse_arguments():
     parser.add_argument("--packs", type=int, default=3, help="optimizer steps in an epoch")
     parser.add_argument("--seed", type=int, default=0, help="for the data")
     parser.add_argument("--checkpoint", help="take the config and processor from this folder; select its model's cells")
+    parser.add_argument(
+        "--mkl", action="store_true", help="keep our products off oneDNN, as on a CPU that is not AMD's"
+    )
     parser.add_argument("--json", type=Path, help="save every measurement here")
     parser.add_argument("--plot", help="save a picture here")
     return parser.parse_args()
@@ -62,7 +65,8 @@ def prepare(folder, name, workload, options, seed):
     processor = config_of(name, options.device, None, options.checkpoint)[1]
     scale = 4 if options.device == "cuda" else 1
     max_length = 2048 * scale * (2 if workload == "long" else 1)
-    packs = 1 if seed < 0 or workload == "long" else options.packs
+    # Repeated images make a pack of questions about a third of the work.
+    packs = 1 if seed < 0 or workload == "long" else options.packs * (3 if workload == "questions" else 1)
     (folder := Path(folder, f"{name}-{workload}-{seed}")).mkdir()
     data = write_workload(folder, workload, processor, max_length, packs, scale, abs(seed) + 1000 * (seed < 0))
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
@@ -98,14 +102,14 @@ def plan_cells(folder, options, context):
         yield cell, {"layers": layers, "tokens": job.epochs * sum(job.lengths), "flops": flops, "runs": {}}
 
 
-def race(setup, cells, results, context):
+def race(setup, cells, results, context, mkl):
     best = {name: report.fastest(cell, ours=False) for name, cell in results.items()}
     paces = {
         name: results[name]["runs"][rival]["times"] for name, rival in best.items() if rival and setup != "omniweave"
     }
     # One long sample is the same batch however it is batched.
     cells = [cell for cell in cells if cell.workload != "long" or setup in ("omniweave", "single")]
-    process = context.Process(target=run_cells, args=(setup, cells, paces, reports := context.Queue()))
+    process = context.Process(target=run_cells, args=(setup, cells, paces, mkl, reports := context.Queue()))
     process.start()
     while process.is_alive() or not reports.empty():
         try:
@@ -132,14 +136,13 @@ def main():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.training.runner"])
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["HF_DATASETS_CACHE"] = f"{folder}/datasets"
         planned = list(plan_cells(folder, options, context))
         peak = measuring.peak_flops(options.device, torch.bfloat16 if options.device == "cuda" else torch.float32)
         torch.cuda.empty_cache()
         cells = {cell.name: entry for cell, entry in planned}
         results = {"hardware": hardware(options.device), "torch": torch.__version__, "peak_flops": peak, "cells": cells}
         for setup in options.setups:
-            for line in race(setup, [cell for cell, _ in planned], cells, context):
+            for line in race(setup, [cell for cell, _ in planned], cells, context, options.mkl):
                 print(line, file=sys.stderr, flush=True)
                 if options.json:
                     options.json.write_text(json.dumps(results))

@@ -18,6 +18,7 @@ import omniweave as ow
 from benchmarks.measuring import PeakMemory, now
 from benchmarks.standins import build_model, config_and_processor, randomise
 from benchmarks.training.setups import SETUPS, TooSlow
+from omniweave.modeling import kernels
 from omniweave.training.lora import freeze_towers
 
 _HOPELESS = 1.25  # a rival this many times behind the best one, at the same step, is stopped
@@ -105,7 +106,7 @@ def _time(setup, model, processor, cell, checkpointing, pace):
             SETUPS[setup](model, processor, job, on_step)
         except TooSlow:
             return {"losses": losses, "times": times, "stopped": True}
-        return {"losses": losses, "times": times, "seconds": now(job.device) - start}
+        return {"losses": losses, "times": times, "seconds": times[-1]}
 
     model.activation_checkpointing_disable()
     if checkpointing:
@@ -113,10 +114,10 @@ def _time(setup, model, processor, cell, checkpointing, pace):
     # With non-reentrant checkpoints this hook only makes frozen towers keep their activations.
     if hasattr(model, "_require_grads_hooks"):
         model.disable_input_require_grads()
+    datasets.config.HF_DATASETS_CACHE = Path(tempfile.mkdtemp(dir=Path(cell.job.data).parent))  # an empty cache
     warm = _warmed.setdefault((cell.model, cell.tuning, checkpointing), {})
     if not warm:
         warm["seconds"] = run(replace(cell.warm_up, learning_rate=0.0))["seconds"]
-    datasets.config.HF_DATASETS_CACHE = Path(tempfile.mkdtemp(dir=Path(cell.job.data).parent))  # an empty cache
     randomise(model, only="" if cell.tuning == "full" else "lora_")
     memory = PeakMemory(cell.job.device)
     return run(cell.job, pace) | {"memory": memory.read(), "warm_up_seconds": warm["seconds"]}
@@ -125,11 +126,13 @@ def _time(setup, model, processor, cell, checkpointing, pace):
 _warmed = {}
 
 
-def run_cells(setup, cells, paces, report):
+def run_cells(setup, cells, paces, mkl, report):
     """Checkpointing is used where a set-up does not fit without it, and on long samples to compare memory."""
     quieten()
     # Loader workers would otherwise inherit this process's way of starting, which is far slower than the default.
     multiprocessing.set_start_method("fork", force=True)
+    if mkl:
+        kernels._onednn_wins = lambda: False
     loaded, too_large = None, set()
     for cell in cells:
         key = cell.model, cell.tuning, cell.layers, cell.checkpoint, setup != "omniweave", cell.job.device
