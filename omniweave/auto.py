@@ -93,7 +93,10 @@ def load_adapter(model: Any, path: Location, **kwargs: Any) -> PeftModel:
     config.inference_mode = True
     adapted = PeftModel(model, config)
     result = adapted.load_adapter(os.fspath(path), "default", **kwargs)
-    if unfit := [*result.missing_keys, *result.unexpected_keys]:
+    # Tuned without a talker, an adapter's targets may match the talker too. Those layers stay at zero.
+    unused = {id(parameter) for module in model.unused_modules() for parameter in module.parameters()}
+    idle = {name for name, parameter in adapted.named_parameters() if id(parameter) in unused}
+    if unfit := [name for name in result.missing_keys if name not in idle] + list(result.unexpected_keys):
         raise SetupError(
             f"the adapter in {path} does not fit this model: {len(unfit)} weights differ, such as {unfit[0]}"
         )

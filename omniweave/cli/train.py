@@ -29,6 +29,7 @@ _RUN_FILES = ("checkpoint-*", "config.json", "adapter_*", "model*.safetensors*",
 
 def run(options: Namespace) -> Trainer:
     args = _training_arguments(options)
+    args._n_gpu = min(args.n_gpu, 1)  # a process started without torchrun takes the first GPU
     checks.check_arguments(args)
     _check_output_dir(options, args)
     processor = load_processor(options)

@@ -1,7 +1,7 @@
 """The training forward pass, written once for every model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -113,6 +113,8 @@ class PackedForward:
         if cp_size > 1:
             # Accelerate gave each rank its own rows, so the group works on all of them together.
             gathered: list[Any] = [None] * cp_size
+            for sample in samples:
+                sample.media = [replace(placed, item=placed.item.on_host()) for placed in sample.media]
             dist.all_gather_object(gathered, samples, context_group(cp_size))
             samples = [sample for own in gathered for sample in own]
         batch = build_batch(samples, cp_size, dist.get_rank() % cp_size if cp_size > 1 else 0)

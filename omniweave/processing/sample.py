@@ -26,6 +26,10 @@ class MediaItem:
         """A factor and an offset per column, when `load` returns bytes that are to be normalised on the device."""
         return None
 
+    def on_host(self) -> Self:
+        """The item, fit to be sent to another process."""
+        return self
+
     def recipe(self) -> tuple[object, ...] | None:
         """Everything that decides the values: content and preprocessing. None keeps the item out of caches."""
         return None
@@ -59,6 +63,10 @@ class DecodedItem(MediaItem):
 
     def load(self) -> torch.Tensor:
         return self.values
+
+    def on_host(self) -> Self:
+        # A copy, since pickling a view would send its whole batch.
+        return replace(self, values=self.values.to("cpu", copy=True))
 
     @property
     def blocks(self) -> int:

@@ -3,13 +3,14 @@ import json
 import pytest
 import torch
 import transformers
+from peft import get_peft_model
 from safetensors.torch import load_file
 
 import omniweave as ow
 from tests import builders
 from tests.helpers import one_batch
 from tests.modeling.test_contract import assert_matches_reference
-from tests.reference import assert_same_tensors, load_reference
+from tests.reference import assert_same_tensors, load_reference, wake_adapters
 
 
 @pytest.fixture
@@ -85,3 +86,12 @@ def test_stock_models_in_the_process_are_untouched(model, checkpoint):
     assert not any(type(each).__module__.startswith("omniweave") for each in stock.modules())
     assert stock.config.get_text_config()._experts_implementation != "omniweave"
     assert model.decoder.config._experts_implementation == "omniweave"
+
+
+def test_an_adapter_tuned_without_the_talker_loads_on_the_whole_model(checkpoint, processor, rows, tmp_path):
+    thinker_only = ow.AutoOmniModel.from_pretrained(checkpoint, enable_audio_output=False)
+    adapted = wake_adapters(get_peft_model(thinker_only, ow.lora_config(thinker_only, target_modules=["o_proj"])))
+    adapted.save_pretrained(tmp_path)
+    whole, (batch, _) = ow.AutoOmniModel.from_pretrained(tmp_path), one_batch(processor, rows)
+    assert whole.has_talker
+    torch.testing.assert_close(whole(**batch).loss, adapted(**batch).loss)
