@@ -27,15 +27,14 @@ from omniweave.modeling.batch import build_batch
 TUNINGS = ("attention", "experts", "full")
 # Every cell would take a GPU longer than eight minutes.
 _GPU_CELLS = r"(attention|full) mix|experts (mix|long|epochs|questions)"
-_ALL_CELLS = r"^(?!.* full (epochs|questions))"
+# And two cores longer than half an hour.
+_CPU_CELLS = r"experts|mix|image|long|qwen3_omni attention (epochs|questions)"
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, epilog="; ".join(f"{k}: {v}" for k, v in WORKLOADS.items()))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--cells", help="a regular expression over 'MODEL TUNING WORKLOAD', such as 'qwen.* experts mix'"
-    )
+    parser.add_argument("--cells", help="a regular expression over 'MODEL TUNING WORKLOAD'; '.' is all")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--packs", type=int, default=3, help="optimizer steps in an epoch")
     parser.add_argument("--seed", type=int, default=0, help="for the data")
@@ -83,7 +82,7 @@ def prepare(folder, name, workload, options, seed):
 
 
 def plan_cells(folder, options, context):
-    pattern = options.cells or (_GPU_CELLS if options.device == "cuda" else _ALL_CELLS)
+    pattern = options.cells or (_GPU_CELLS if options.device == "cuda" else _CPU_CELLS)
     chosen = [each for each in itertools.product(MODELS, TUNINGS, WORKLOADS) if re.search(pattern, " ".join(each))]
     parts = {name: config_of(name, options.device, None, options.checkpoint) for name, _, _ in chosen}
     chosen = [each for each in chosen if NEEDS.get(each[2], "image") in parts[each[0]][1].modalities]
@@ -109,7 +108,15 @@ def race(setup, cells, results, context, mkl):
     }
     # One long sample is the same batch however it is batched.
     cells = [cell for cell in cells if cell.workload != "long" or setup in ("omniweave", "single")]
-    process = context.Process(target=run_cells, args=(setup, cells, paces, mkl, reports := context.Queue()))
+    yield from in_a_process(context, results, setup, cells, paces, mkl, False)
+    # Memory is compared in a new process, where no earlier cell has fragmented the heap.
+    for cell in cells:
+        if cell.workload == "long" and setup + "+checkpointing" not in results[cell.name]["runs"]:
+            yield from in_a_process(context, results, setup, [cell], {}, mkl, True)
+
+
+def in_a_process(context, results, setup, *arguments):
+    process = context.Process(target=run_cells, args=(setup, *arguments, reports := context.Queue()))
     process.start()
     while process.is_alive() or not reports.empty():
         try:

@@ -126,8 +126,8 @@ def _time(setup, model, processor, cell, checkpointing, pace):
 _warmed = {}
 
 
-def run_cells(setup, cells, paces, mkl, report):
-    """Checkpointing is used where a set-up does not fit without it, and on long samples to compare memory."""
+def run_cells(setup, cells, paces, mkl, always_checkpoint, report):
+    """Checkpointing is also used wherever a set-up does not fit without it."""
     quieten()
     # Loader workers would otherwise inherit this process's way of starting, which is far slower than the default.
     multiprocessing.set_start_method("fork", force=True)
@@ -139,7 +139,7 @@ def run_cells(setup, cells, paces, mkl, report):
         if key != loaded:
             model, loaded = None, key
             _tunable.cache_clear()
-        for checkpointing in (False, True):
+        for checkpointing in (True,) if always_checkpoint else (False, True):
             gc.collect()
             torch.cuda.empty_cache()
             model, processor = _tunable(*key)
@@ -152,5 +152,5 @@ def run_cells(setup, cells, paces, mkl, report):
                 if setup in ("omniweave", "packed"):  # their batches are alike in every workload
                     too_large.add((key, cell.job.max_length, checkpointing))
             report.put((cell.name, setup + "+checkpointing" * checkpointing, result))
-            if "out_of_memory" not in result and cell.workload != "long":
+            if "out_of_memory" not in result:
                 break

@@ -191,11 +191,13 @@ def factored_adapters(experts: Any) -> Iterator[nn.Module]:
 
 def _factors(wrapper: Any, adapters: list[str], experts: Any) -> tuple[Tensor, Tensor]:
     """(experts, rank, in) and (experts, out, rank) for this rank's experts. Several adapters side by side add up."""
-    is_split = experts.num_experts < wrapper.num_experts
-    first = wrapper.get_param().device_mesh.get_local_rank("ep") * experts.num_experts if is_split else 0
-    local = slice(first, first + experts.num_experts)
     pieces = [wrapper.get_delta_factors(name) for name in adapters]
-    down = torch.cat([each[local] for _, each, _ in pieces], 1)
-    up = torch.cat([each[local] * scaling for each, _, scaling in pieces], 2)
-    padding = -down.shape[1] % _ALIGNMENT if down.is_cuda else 0
-    return F.pad(down, (0, 0, 0, padding)).contiguous(), F.pad(up, (0, padding)).contiguous()
+    downs, ups = [down * scaling for _, down, scaling in pieces], [up for up, _, _ in pieces]
+    # These are as large as the adapter, so each copy, and the one that its gradient makes, is worth avoiding.
+    down, up = (downs[0], ups[0]) if len(pieces) == 1 else (torch.cat(downs, 1), torch.cat(ups, 2))
+    if experts.num_experts < wrapper.num_experts:
+        first = wrapper.get_param().device_mesh.get_local_rank("ep") * experts.num_experts
+        down, up = (each.narrow(0, first, experts.num_experts) for each in (down, up))
+    if down.is_cuda and (padding := -down.shape[1] % _ALIGNMENT):
+        down, up = F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding))
+    return down.contiguous(), up.contiguous()

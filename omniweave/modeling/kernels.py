@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,7 +56,7 @@ def times(rows: Tensor, weight: Tensor) -> Tensor:
         return rows @ weight.T
     # oneDNN takes a millisecond to build the kernel for each new shape, so small row counts are rounded up.
     padding = -count % max(8, 1 << count.bit_length() - 5) if count < 1024 else 0
-    rows = F.pad(rows, (0, 0, 0, padding)) if padding else rows
+    rows = torch.cat([rows, rows[:padding]]) if padding else rows
     return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")[:count]
 
 

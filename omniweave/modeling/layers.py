@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
@@ -11,6 +12,8 @@ from omniweave.modeling.batch import Layout
 from omniweave.modeling.elementwise import rms_norm, rotary, swiglu
 from omniweave.modeling.kernels import is_bare
 from omniweave.modeling.linear import LowRankMap, apply_map, project
+
+_CPU_MLP_ROWS = 1024
 
 
 def packed_attention(
@@ -30,7 +33,10 @@ def packed_attention(
 def gated_mlp(mlp: Any, rows: Tensor) -> Tensor:
     if not is_bare(mlp) or not isinstance(getattr(mlp, "act_fn", None), nn.SiLU | SiLUActivation):
         return mlp(rows)
-    return project(mlp.down_proj, swiglu(project(mlp.gate_proj, rows), project(mlp.up_proj, rows)))
+    # On CPU, runs of rows keep the wide temporaries small, and give the matrix library the same shapes each time.
+    runs = rows.split(_CPU_MLP_ROWS) if rows.is_cpu else [rows]
+    outputs = [project(mlp.down_proj, swiglu(project(mlp.gate_proj, run), project(mlp.up_proj, run))) for run in runs]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def vision_block(

@@ -9,6 +9,7 @@ import numpy as np
 # Rows that open alike are packed together to compute their prefix once. Beyond this many the saving is small,
 # and the pack would lose its variety.
 _MOST_ALIKE = 8
+_WORTH_GAPS = 0.9  # packs are left emptier only if that cuts the work to this fraction
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,42 @@ class PackPlan:
 def plan_packs(lengths: np.ndarray, capacity: int, seed: int, openings: np.ndarray | None = None) -> PackPlan:
     """Put every row with a positive length, which must not exceed `capacity`, into exactly one pack.
 
-    A pack starts with the longest row left, takes rows in a seeded order while they fit, and is closed with the
-    rows that fit its gap best. Sorting alone would fill as well, but would make each pack one kind of sample.
+    Rows with the same nonzero entry in `openings` begin alike.
     """
+    fullest = _best_fit(lengths, capacity, seed, openings)
+    if openings is None or (unsplit := _with_small_groups_whole(lengths, capacity, seed, openings)) is None:
+        return fullest
+    work = [_estimated_work(plan, lengths, openings) for plan in (unsplit, fullest)]
+    return unsplit if len(unsplit) <= len(fullest) or work[0] < _WORTH_GAPS * work[1] else fullest
+
+
+def _with_small_groups_whole(lengths: np.ndarray, capacity: int, seed: int, openings: np.ndarray) -> PackPlan | None:
+    """Pack a few questions about one image as one item, even where splitting them would fill a gap."""
+    rows = np.flatnonzero(lengths)
+    _, first, group, counts = np.unique(openings[rows], return_index=True, return_inverse=True, return_counts=True)
+    is_small = (counts > 1) & (counts <= _MOST_ALIKE) & (np.bincount(group, lengths[rows]) <= capacity)
+    is_whole = is_small[group] & (openings[rows] != 0)
+    if not is_whole.any():
+        return None
+    leaders = np.where(is_whole, rows[first][group], rows)
+    items = _best_fit(np.bincount(leaders, lengths[rows], len(lengths)).astype(np.int64), capacity, seed, openings)
+    places = np.zeros(len(lengths), np.int64)
+    places[items.rows] = np.arange(len(items.rows))
+    order = np.argsort(places[leaders], kind="stable")
+    return PackPlan(rows[order], np.searchsorted(places[leaders][order], items.bounds))
+
+
+def _estimated_work(plan: PackPlan, lengths: np.ndarray, openings: np.ndarray) -> int:
+    """The tokens of the rows that do not open like the one before them in their pack."""
+    ordered = openings[plan.rows]
+    repeats = np.r_[False, (ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]
+    repeats[plan.bounds[:-1]] = False
+    return int(lengths[plan.rows[~repeats]].sum())
+
+
+def _best_fit(lengths: np.ndarray, capacity: int, seed: int, openings: np.ndarray | None) -> PackPlan:
+    """A pack starts with the longest row left, takes rows in a seeded order while they fit, and is closed with the
+    rows that fit its gap best. Sorting alone would fill as well, but would make each pack one kind of sample."""
     order = np.random.default_rng(seed).permutation(np.flatnonzero(lengths))
     pool = _Pool(order.tolist(), lengths.tolist(), None if openings is None else openings.tolist())
     rows: list[int] = []

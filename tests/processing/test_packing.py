@@ -19,7 +19,7 @@ from tests.builders import MODELS, chat, write_jsonl
 @given(st.lists(st.integers(0, 50), max_size=60), st.integers(50, 120), st.integers(0, 5), st.booleans())
 def test_every_row_is_in_one_pack_that_it_fits(lengths, capacity, seed, with_openings):
     lengths = np.array(lengths, np.int64)
-    plan = plan_packs(lengths, capacity, seed, lengths % 4 if with_openings else None)
+    plan = plan_packs(lengths, capacity, seed, lengths % 13 if with_openings else None)
     assert sorted(plan.rows) == np.flatnonzero(lengths).tolist()
     assert all(0 < total <= capacity for total in plan.totals(lengths))
 
@@ -37,10 +37,12 @@ def test_a_large_mixed_set_fills_98_percent(capacity, distinct_media):
     assert not np.array_equal(plan.rows, plan_packs(lengths, capacity, 1, openings).rows)
 
 
-def test_questions_about_one_image_mostly_share_a_pack():
+@pytest.mark.parametrize(("capacity", "most_prefixes"), [(2048, 500), (8192, 550)])
+def test_questions_about_one_image_share_a_pack(capacity, most_prefixes):
     openings = np.random.default_rng(0).permutation(np.repeat(np.arange(1, 501), 4))
-    plan = plan_packs(300 + openings % 200, 8192, 0, openings)
-    assert sum(len(set(openings[plan[pack]])) for pack in range(len(plan))) < 1.25 * 500
+    plan = plan_packs(300 + openings % 200, capacity, 0, openings)
+    assert sorted(plan.rows) == list(range(2000))
+    assert sum(len(set(openings[plan[pack]])) for pack in range(len(plan))) <= most_prefixes
 
 
 @pytest.fixture(scope="module", params=MODELS)
