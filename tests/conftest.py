@@ -12,6 +12,9 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
+# Tests start ranks beside this process, and spinning threads would starve them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402

@@ -93,9 +93,8 @@ def test_expert_lora_builds_nothing_as_large_as_the_experts(model, processor, ro
 
 def test_a_checkpoint_replays_a_layer_without_its_attention(model, processor, rows, monkeypatch):
     calls, kernel = [], attention_kernels.kernel_for(torch.device("cpu"), torch.float32, 16)
-    monkeypatch.setattr(
-        type(kernel), "forward", lambda *args, forward=type(kernel).forward: calls.append(1) or forward(*args)
-    )
+    forward = type(kernel).forward
+    monkeypatch.setattr(type(kernel), "forward", lambda *args: calls.append(1) or forward(*args))
     model.train().activation_checkpointing_enable()
     model(**one_batch(processor, rows[:1])[0]).loss.backward()
     assert len(calls) == len(model.decoder.layers)
