@@ -95,3 +95,12 @@ def test_an_adapter_tuned_without_the_talker_loads_on_the_whole_model(checkpoint
     whole, (batch, _) = ow.AutoOmniModel.from_pretrained(tmp_path), one_batch(processor, rows)
     assert whole.has_talker
     torch.testing.assert_close(whole(**batch).loss, adapted(**batch).loss)
+
+
+def test_speech_is_generated_as_stock_generates_it(qwen_standin):
+    model, stock = ow.AutoOmniModel.from_pretrained(qwen_standin, dtype=torch.float32), load_reference(qwen_standin)
+    inputs = ow.AutoOmniProcessor.from_pretrained(qwen_standin).encode([builders.chat("Say hello.")])
+    limits = {"thinker_max_new_tokens": 6, "talker_max_new_tokens": 4, "talker_do_sample": False}
+    torch.testing.assert_close(
+        model.generate(**inputs, **limits), stock.generate(**inputs, **limits), rtol=0, atol=1e-4
+    )
