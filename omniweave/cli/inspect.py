@@ -21,7 +21,9 @@ def run(options: Namespace) -> None:
     if min(options.max_length, options.cp_size) < 1:
         raise SetupError("--max_length and --cp_size must be positive")
     processor = load_processor(options)
-    rows = Rows(load_conversations(options.data, keep_bad_rows=True))
+    rows = Rows(
+        load_conversations(options.data, split=options.split, keep_bad_rows=True, allow_urls=options.allow_urls)
+    )
     # 42 is the seed of `train`, so the same flags give the same plan.
     packs = PackedDataset(rows, measure(rows, processor), options.max_length, 42, True, Deal(options.cp_size))
     report = _report(packs)

@@ -43,7 +43,9 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_data_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", nargs="+", help="JSON, JSONL or Parquet files, or globs")
+    parser.add_argument("--data", nargs="+", help="JSON, JSONL, Parquet or tar files, globs, or folders of shards")
+    parser.add_argument("--split", default="train", help="of a folder that Energon has prepared (%(default)s)")
+    _switch(parser, "--allow_urls", "fetch media that rows give by URL")
     parser.add_argument("--max_length", type=int, default=8192, help="tokens in a pack (%(default)s)")
     parser.add_argument("--cp_size", type=int, default=1, help="ranks that split each pack (%(default)s)")
     _switch(parser, "--skip_bad_rows", "go on without rows that are too long or cannot be read")
@@ -67,6 +69,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     _add_data_options(train)
     train.add_argument("--output_dir", help="for checkpoints and the final model or adapter")
     train.add_argument("--eval_data", nargs="+", help="held-out files for the evaluation loss")
+    train.add_argument("--eval_split", default="val", help="the split of --eval_data (%(default)s)")
+    _switch(train, "--streaming", "pack --data on the fly, without indexing it; needs --max_steps")
     train.add_argument("--lora_rank", type=int, default=16, help="0 tunes the weights themselves (%(default)s)")
     train.add_argument("--lora_alpha", type=float, help="twice the rank unless given")
     _switch(train, "--lora_experts", "adapt experts or MLPs as well as attention (true)", True)

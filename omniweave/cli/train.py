@@ -1,6 +1,7 @@
 """`omniweave train`."""
 
 import dataclasses
+import functools
 import os
 import shutil
 from argparse import Namespace
@@ -16,7 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from omniweave.auto import AutoOmniModel
 from omniweave.cli.common import has_fast_bfloat16, load_processor
-from omniweave.errors import SetupError
+from omniweave.errors import DataError, SetupError
 from omniweave.processing.loading import load_conversations
 from omniweave.training import checks
 from omniweave.training.callback import PackingCallback
@@ -45,10 +46,14 @@ def run(options: Namespace) -> Trainer:
         tower_cache_gb=options.tower_cache_gb,
     )
     # The data comes first, so that a bad row is found before the weights load.
-    train_packs, eval_packs = (
-        files and packing.pack(load_conversations(files, keep_bad_rows=True))
-        for files in (options.data, options.eval_data)
-    )
+    load = functools.partial(load_conversations, keep_bad_rows=True, allow_urls=options.allow_urls)
+    train_packs = packing.pack(load(options.data, split=options.split, streaming=options.streaming))
+    eval_packs = packing.pack(load(options.eval_data, split=options.eval_split)) if options.eval_data else None
+    if options.streaming:
+        if args.max_steps <= 0:
+            raise SetupError("--streaming needs --max_steps, since a stream has no length")
+        if next(iter(train_packs), None) is None:
+            raise DataError("no row of the dataset can be used")
     set_seed(args.seed)
     model = _load_model(options, args)
     if options.overwrite_output_dir and not args.resume_from_checkpoint and args.should_save:
@@ -73,7 +78,8 @@ def _training_arguments(options: Namespace) -> TrainingArguments:
         "learning_rate": 2e-4 if options.lora_rank else 1e-5,
         "logging_steps": 10,
         "logging_first_step": True,
-        "eval_strategy": "epoch" if options.eval_data else "no",
+        "eval_strategy": ("steps" if options.streaming else "epoch") if options.eval_data else "no",
+        "eval_steps": 500 if options.streaming else None,
         "use_cpu": not has_gpu,
         "bf16": has_fast_bfloat16() and not {"--fp16", "fp16"} & {*options.trainer_flags, *options.trainer_settings},
         "dataloader_pin_memory": has_gpu,

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 Source = str | bytes
-"""An absolute path, or the content of a media file."""
+"""An absolute path, perhaps with a range of its bytes, or the content of a media file."""
+
+MAX_ROW_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ from omniweave.processing.conversation import Conversation, Media, Source, Turn
 from omniweave.processing.sources import SourceResolver
 
 KINDS = ("image", "audio", "video")
+AUDIO_NEEDS_NO_TAG = "omniweave_audio_needs_no_tag"  # a column; in ChatML shards a clip may go unmentioned
+PROBLEM = "omniweave_problem"  # the column in which a stored bad row keeps its fault
+MAX_CHARACTERS, MAX_DEPTH = 8_000_000, 64
 _TAG = re.compile(r"<(image|audio|video)>")
 _TOOL_CALL = "tool call"
 _ROLES = {
@@ -28,13 +31,27 @@ _SOUNDTRACK_FLAGS = ("use_audio_in_video", "load_audio_from_video", "use_audio")
 _UNSUPPORTED_PART_OPTIONS = ("video_start", "video_end", "audio_start", "audio_end")
 
 
+def parse_row(row: Any, resolver: SourceResolver) -> Conversation | DataError:
+    """The conversation, or what is wrong with the row."""
+    if isinstance(row, DataError):
+        return row
+    if isinstance(row, dict) and row.get(PROBLEM):
+        return DataError(row[PROBLEM])
+    try:
+        return parse_conversation(row, resolver)
+    except DataError as error:
+        return error
+    except RecursionError:
+        return DataError("the row is nested too deeply")
+
+
 def parse_conversation(row: Any, resolver: SourceResolver) -> Conversation:
     """`row` is a list of messages, or a mapping that holds one beside its media lists, tools and system prompt."""
     if isinstance(row, list | tuple):
         row = {"messages": row}
     if not isinstance(row, Mapping):
         raise DataError(f"a row must be an object with `messages`, not {type(row).__name__}")
-    messages = _from_json(_first(row, "messages", "conversations", "conversation"), "messages")
+    messages = from_json(_first(row, "messages", "conversations", "conversation"), "messages")
     if not isinstance(messages, list | tuple) or not messages:
         raise DataError("the row has no list of `messages` (or `conversations`)")
 
@@ -45,10 +62,35 @@ def parse_conversation(row: Any, resolver: SourceResolver) -> Conversation:
             _add_turn(turns, message, reader)
         except DataError as error:
             raise DataError(f"message {number}: {error}") from error
+    if row.get(AUDIO_NEEDS_NO_TAG):
+        _insert_after_first_media(turns, reader.untagged_clips())
     reader.check_all_claimed()
     if row.get("system") and turns[0].role != "system":
         turns.insert(0, Turn("system", (_text(row["system"]),)))
-    return Conversation(tuple(turns), tuple(map(_tool, _as_list(_from_json(row.get("tools"), "tools")))))
+    tools = tuple(map(_tool, _as_list(from_json(row.get("tools"), "tools"))))
+    size = _characters(tools) + sum(_characters((*turn.parts, turn.reasoning, *turn.tool_calls)) for turn in turns)
+    if size > MAX_CHARACTERS:
+        raise DataError(f"it has {size:,} characters of text, and the limit is {MAX_CHARACTERS:,}")
+    return Conversation(tuple(turns), tools)
+
+
+def _characters(value: Any, depth: int = 0) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if not isinstance(value, dict | list | tuple):
+        return 1
+    if depth > MAX_DEPTH:
+        raise DataError(f"a tool or its arguments are nested more deeply than the limit of {MAX_DEPTH} levels")
+    return sum(
+        _characters(each, depth + 1) for each in ([*value, *value.values()] if isinstance(value, dict) else value)
+    )
+
+
+def _insert_after_first_media(turns: list[Turn], clips: tuple[Media, ...]) -> None:
+    number = next((number for number, turn in enumerate(turns) if turn.role == "user"), 0)
+    parts = turns[number].parts
+    place = max((place for place, part in enumerate(parts, 1) if isinstance(part, Media)), default=0)
+    turns[number] = replace(turns[number], parts=(*parts[:place], *clips, *parts[place:]))
 
 
 def _add_turn(turns: list[Turn], message: Any, reader: "_ContentReader") -> None:
@@ -109,6 +151,11 @@ class _ContentReader:
                 parts.append(self._media(entry, kind))
             awaits_sound = kind == "video" and _first(entry, *_SOUNDTRACK_FLAGS) is None
         return tuple(parts)
+
+    def untagged_clips(self) -> tuple[Media, ...]:
+        """All of the row's clips, if its messages claimed none."""
+        count = self.listed["audio"] if len(self.unclaimed["audio"]) == self.listed["audio"] else 0
+        return tuple(self._media({}, "audio") for _ in range(count))
 
     def check_all_claimed(self) -> None:
         for kind, left in self.unclaimed.items():
@@ -177,16 +224,16 @@ def _part_value(entry: Mapping[str, Any], kind: str) -> Any:
 
 def _tool_calls(value: Any) -> tuple[dict[str, Any], ...]:
     calls = []
-    for call in _as_list(_from_json(value, "a tool call")):
+    for call in _as_list(from_json(value, "a tool call")):
         call = call.get("function") or call if isinstance(call, Mapping) else call
         if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
             raise DataError("a tool call needs a `name` and `arguments`")
-        calls.append({"name": call["name"], "arguments": _from_json(call.get("arguments"), "tool arguments") or {}})
+        calls.append({"name": call["name"], "arguments": from_json(call.get("arguments"), "tool arguments") or {}})
     return tuple(calls)
 
 
 def _tool(tool: Any) -> dict[str, Any]:
-    tool = _from_json(tool, "a tool")
+    tool = from_json(tool, "a tool")
     if not isinstance(tool, Mapping):
         raise DataError("each of `tools` must be a JSON schema object")
     return {"type": "function", "function": tool.get("function") or tool}
@@ -204,9 +251,9 @@ def _text(value: Any) -> str:
     return value
 
 
-def _from_json(value: Any, what: str) -> Any:
+def from_json(value: Any, what: str) -> Any:
     try:
-        return json.loads(value or "null") if isinstance(value, str) else value
+        return json.loads(value or "null") if isinstance(value, str | bytes) else value
     except (ValueError, RecursionError) as error:
         raise DataError(f"{what} is not valid JSON: {error}") from error
 

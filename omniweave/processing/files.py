@@ -1,4 +1,4 @@
-"""Rows from JSON, JSONL and Parquet files, each with the place where it stands."""
+"""Rows from JSON, JSONL, Parquet and tar files, each with the place where it stands."""
 
 import codecs
 import glob
@@ -6,38 +6,67 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
+from braceexpand import braceexpand
 
 from omniweave.errors import DataError
+from omniweave.processing.conversation import MAX_ROW_BYTES
+from omniweave.processing.media import file_stamp
+from omniweave.processing.shards import read_shard, shard_settings, shards_in
 
-MAX_ROW_BYTES = 256 * 2**20
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
+_SUFFIXES = (
+    ".parquet",
+    ".tar",
+    *(f".{form}{zipped}" for form in ("json", "jsonl", "ndjson") for zipped in ("", ".gz")),
+)
+_SPACE = re.compile(r"\s*")
 
 
-def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
-    files = []
-    for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        if os.path.isdir(pattern):
-            raise DataError(f"{pattern} is a folder: name its data files, for example '{pattern}/*.jsonl'")
-        found = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not found:
-            raise DataError(f"{pattern}: no such file")
-        files += found
+def find_files(patterns: Sequence[str | os.PathLike[str]], split: str) -> list[str]:
+    files = [file for pattern in patterns for file in _matches(os.path.expanduser(pattern), split)]
     for file in files:
-        if not file.lower().removesuffix(".gz").endswith(_SUFFIXES):
-            raise DataError(f"{file}: expected a .json, .jsonl or .parquet file (JSON may be gzipped)")
+        if not os.path.isfile(file):
+            raise DataError(f"{file}: no such file")
+        if not file.lower().endswith(_SUFFIXES):
+            raise DataError(f"{file}: expected a .json, .jsonl, .parquet or .tar file (only JSON may be gzipped)")
     return files
+
+
+def _matches(pattern: str, split: str) -> list[str]:
+    if os.path.isdir(pattern):
+        if shards := shards_in(pattern, split):
+            return shards
+        raise DataError(f"{pattern} is a folder with no tar shards: name its files, for example '{pattern}/*.jsonl'")
+    if os.path.isfile(pattern):
+        return [pattern]
+    try:
+        names = list(braceexpand(pattern, escape=False))
+    except ValueError:  # a lone brace
+        names = [pattern]
+    return [file for name in names for file in sorted(glob.glob(name, recursive=True)) or [name]]
+
+
+def file_identity(path: str) -> tuple[Any, ...]:
+    """Changes whenever the file's rows may."""
+    return path, os.path.abspath(path), *file_stamp(path), shard_settings(path) if _is_shard(path) else None
+
+
+def _is_shard(path: str) -> bool:
+    return path.lower().endswith(".tar")
 
 
 def read_rows(path: str) -> Iterator[tuple[str, Any]]:
     """Each row with its origin. A line that cannot be parsed yields a `DataError` in place of its row."""
     try:
-        if path.lower().endswith(".parquet"):
+        if _is_shard(path):
+            yield from read_shard(path)
+        elif path.lower().endswith(".parquet"):
             batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=64)
             rows = (drop_nulls(row) for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
@@ -66,11 +95,9 @@ def _read_json(path: str, file: io.BufferedIOBase) -> Iterator[tuple[str, Any]]:
     first_line, _, rest = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
     is_array = first_line.startswith(b"[") and not (rest.strip() and isinstance(_parse(first_line), list))
     if is_array or first_line.strip() == b"{":
-        document = _parse(file.read(), name_line=True)
-        if isinstance(document, DataError):
-            raise DataError(f"{path}: {document}")
-        for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-            yield f"{path}, row {number}", row
+        with io.TextIOWrapper(file, "utf-8-sig") as text:  # type: ignore[type-var]
+            for number, row in enumerate(_Document(path, text).rows(), 1):
+                yield f"{path}, row {number}", row
         return
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
         if len(line) > MAX_ROW_BYTES:
@@ -79,13 +106,77 @@ def _read_json(path: str, file: io.BufferedIOBase) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {number}", _parse(line)
 
 
-def _parse(text: bytes, name_line: bool = False) -> Any:
+def _parse(text: bytes) -> Any:
     try:
         return json.loads(text.decode("utf-8-sig"))
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}" if name_line else f"column {error.pos + 1}"
-        return DataError(f"broken JSON at {place}: {error.msg}")
-    except UnicodeDecodeError as error:
-        return DataError(f"the text is not UTF-8 at byte {error.start + 1}; save the file as UTF-8")
-    except (RecursionError, ValueError):
-        return DataError("the JSON is nested too deeply, or holds an absurdly long number")
+    except (RecursionError, ValueError) as error:
+        return DataError(_fault(error, f"column {getattr(error, 'pos', 0) + 1}"))
+
+
+def _fault(error: Exception, place: str) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"broken JSON at {place}: {error.msg}"
+    if isinstance(error, UnicodeDecodeError):
+        near = error.object[max(0, error.start - 20) : error.end].decode(errors="replace")
+        return f"the text is not UTF-8 at {near!r}; save the file as UTF-8"
+    return "the JSON is nested too deeply, or holds an absurdly long number"
+
+
+class _Document:
+    """A JSON array, or objects spread over lines, read a row at a time so that memory does not follow the file."""
+
+    def __init__(self, path: str, file: io.TextIOBase) -> None:
+        self.path, self.file, self.decoder = path, file, json.JSONDecoder()
+        self.text, self.at, self.lines_before = "", 0, 0
+
+    def rows(self) -> Iterator[Any]:
+        try:
+            if self._take("["):
+                while not self._take("]"):
+                    yield self._value()
+                    if self._peek() != "]" and (not self._take(",") or self._peek() == "]"):
+                        raise json.JSONDecodeError("Expecting a comma and a row, or ]", self.text, self.at)
+                if self._peek():
+                    raise json.JSONDecodeError("Extra data", self.text, self.at)
+            while self._peek():
+                yield self._value()
+        except DataError:
+            raise
+        except (RecursionError, ValueError) as error:
+            place = f"line {self.lines_before + getattr(error, 'lineno', 0)}"
+            raise DataError(f"{self.path}: {_fault(error, place)}") from error
+
+    def _read_more(self) -> bool:
+        self.lines_before += self.text.count("\n", 0, self.at)
+        kept, self.at = self.text[self.at :], 0
+        self.text = kept + self.file.read(min(max(2**20, len(kept)), MAX_ROW_BYTES + 1 - len(kept)))
+        return len(self.text) > len(kept)
+
+    def _peek(self) -> str:
+        while True:
+            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self.at += found
+        return found
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, self.at = self.decoder.raw_decode(self.text, self.at)
+                return value
+            except json.JSONDecodeError as error:
+                # Only a fault in an open string, or at the very end, can be the buffer's and not the file's.
+                if not (error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16):
+                    raise
+            if len(self.text) - self.at > MAX_ROW_BYTES:
+                line = self.lines_before + self.text.count("\n", 0, self.at) + 1
+                raise DataError(
+                    f"{self.path}, line {line}: a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB"
+                )
+            if not self._read_more():
+                return self.decoder.raw_decode(self.text)[0]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,22 +83,23 @@ def _measure_rows(
 ) -> Iterator[dict[str, Any]]:
     render = processor.renderer()
     for origin, conversation in rows:
-        files: list[str] = []
+        media = [] if isinstance(conversation, DataError) else conversation.media
+        files = [source for medium in media for source in medium.sources() if isinstance(source, str)]
         numbers, problem = dict.fromkeys(_NUMBERS, 0), None
         try:
-            if isinstance(conversation, DataError):
-                raise conversation
-            files = [source for media in conversation.media for source in media.sources() if isinstance(source, str)]
-            if not any(turn.role == "assistant" for turn in conversation.turns):
-                raise DataError("there is no assistant turn to learn from")
-            numbers |= _count(render(conversation), conversation)
+            numbers = measure_row(render, conversation)
         except DataError as error:
             problem = str(error)
         yield {**numbers, "stamp": _stamp(files), "files": files, "origin": origin, "problem": problem}
 
 
-def _count(sample: Sample, conversation: Conversation) -> dict[str, int]:
-    counts = {"tokens": len(sample), "label_tokens": sample.label_count, **dict.fromkeys(_KINDS, 0)}
+def measure_row(render: Callable[[Conversation], Sample], conversation: Conversation | DataError) -> dict[str, int]:
+    if isinstance(conversation, DataError):
+        raise conversation
+    if not any(turn.role == "assistant" for turn in conversation.turns):
+        raise DataError("there is no assistant turn to learn from")
+    sample = render(conversation)
+    counts = dict.fromkeys(_NUMBERS, 0) | {"tokens": len(sample), "label_tokens": sample.label_count}
     for placed in sample.media:
         kind = "audio" if placed.item.tower == "audio" else "video" if placed.seconds_per_grid else "image"
         counts[kind] += placed.item.tokens

@@ -3,19 +3,22 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow
+import torch
 from filelock import FileLock
 
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation
-from omniweave.processing.dialects import parse_conversation
-from omniweave.processing.files import drop_nulls, find_files, read_rows
-from omniweave.processing.media import file_stamp
-from omniweave.processing.sources import SourceResolver
+from omniweave.processing.dialects import PROBLEM, parse_row
+from omniweave.processing.files import drop_nulls, file_identity, find_files, read_rows
+from omniweave.processing.sources import Fetch, SourceResolver
+from omniweave.processing.streams import ConversationStream
+from omniweave.processing.urls import download, download_once
 
 # Raise when a row would be stored differently, so that cached datasets are made again.
 _ROW_VERSION = 1
@@ -30,31 +33,59 @@ _PART = {
     "use_audio_in_video": datasets.Value("bool"),
 }
 _MESSAGE = {"role": _TEXT, "content": datasets.List(_PART), "reasoning_content": _TEXT, "tool_calls": _TEXT}
-_ORIGIN, _PROBLEM = "omniweave_origin", "omniweave_problem"
-_FEATURES = datasets.Features({"messages": datasets.List(_MESSAGE), "tools": _TEXT, _ORIGIN: _TEXT, _PROBLEM: _TEXT})
+_ORIGIN = "omniweave_origin"
+_FEATURES = datasets.Features({"messages": datasets.List(_MESSAGE), "tools": _TEXT, _ORIGIN: _TEXT, PROBLEM: _TEXT})
 _LISTED_PROBLEMS = 1000
+_DOWNLOADS_AT_ONCE = 16
 _BATCH_ROWS = 200  # few, since a row may hold its media
 
 
-def load_conversations(source: Any, *, keep_bad_rows: bool = False) -> datasets.Dataset:
-    """Read conversations in any supported dialect into one normal form.
+def load_conversations(
+    source: Any, *, split: str = "train", streaming: bool = False, keep_bad_rows: bool = False, allow_urls: bool = False
+) -> Any:
+    """Read conversations in any supported dialect into one normal form, as a `datasets.Dataset`.
 
     Args:
-        source: a JSON, JSONL or Parquet file, a glob, a list of them, a `datasets.Dataset` or a list of rows.
-            Media paths are relative to their data file, or to the working directory when there is no file.
+        source: a JSON, JSONL, Parquet or tar file, a glob, a folder of tar shards, a list of those, a dataset or a
+            list of rows. Media paths are relative to their data file, or to the working directory when there is none.
+        split: the shards to take from a folder that Energon has prepared.
+        streaming: read nothing now, and return a stream for `pack`. A source with no length always gives one.
         keep_bad_rows: keep rows that cannot be read, for `pack` to report or skip, rather than raise here.
+        allow_urls: fetch media that is given by an http or https URL.
     """
     if isinstance(source, str | os.PathLike):
         source = [source]
-    if isinstance(source, list | tuple) and source and all(isinstance(each, str | os.PathLike) for each in source):
-        dataset = _load_files(find_files(source))
+    is_files = isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)
+    files = find_files(source, split) if is_files else []
+    if streaming or is_stream(source):
+        return ConversationStream(files, () if files else _one_split(source), download if allow_urls else None)
+    fetch = download_once if allow_urls else None
+    if files:
+        dataset = _load_files(files, fetch)
     else:
-        rows = Rows(source)
-        dataset = rows.map(_stored_rows, _FEATURES, f"rows-{_ROW_VERSION}", desc="Reading conversations")
+        # A download that failed may work the next time.
+        options = {"desc": "Reading conversations", "load_from_cache_file": False if fetch else None}
+        dataset = Rows(source, fetch).map(_stored_rows, _FEATURES, f"rows-{_ROW_VERSION}-{allow_urls}", **options)
     if not keep_bad_rows:
-        table = dataset.select_columns([_ORIGIN, _PROBLEM]).with_format("arrow")[:].drop_null()
-        raise_for_bad_rows([f"{row[_ORIGIN]}: {row[_PROBLEM]}" for row in table.to_pylist()], "pass keep_bad_rows=True")
+        raise_for_bad_rows(_problems(dataset), "pass keep_bad_rows=True")
     return dataset
+
+
+def is_stream(source: Any) -> bool:
+    return isinstance(source, torch.utils.data.IterableDataset) or not hasattr(source, "__len__")
+
+
+def _one_split(dataset: Any) -> Any:
+    if isinstance(dataset, dict):
+        raise DataError(f"choose one split of the dataset: it has {', '.join(map(str, dataset))}")
+    if not hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__"):
+        raise DataError(f"expected files or a dataset of conversations, not {type(dataset).__name__}")
+    return dataset
+
+
+def _problems(dataset: datasets.Dataset) -> list[str]:
+    table = dataset.select_columns([_ORIGIN, PROBLEM]).with_format("arrow")[:].drop_null()
+    return [f"{row[_ORIGIN]}: {row[PROBLEM]}" for row in table.to_pylist()]
 
 
 def raise_for_bad_rows(problems: Sequence[str], to_skip: str) -> None:
@@ -64,62 +95,55 @@ def raise_for_bad_rows(problems: Sequence[str], to_skip: str) -> None:
         raise DataError(f"{len(problems)} bad row(s):\n  {lines}\nFix them, or {to_skip} to go on without them.")
 
 
-def _load_files(files: list[str]) -> datasets.Dataset:
+def _load_files(files: list[str], fetch: Fetch | None) -> datasets.Dataset:
     """Written straight to Arrow in the `datasets` cache; `from_generator` would take three times as long."""
-    identity = (_ROW_VERSION, *((file, os.path.abspath(file), *file_stamp(file)) for file in files))
+    identity = (_ROW_VERSION, fetch is None, *map(file_identity, files))
     folder = Path(datasets.config.HF_DATASETS_CACHE, "omniweave", datasets.fingerprint.Hasher.hash(identity))
     folder.mkdir(parents=True, exist_ok=True)
     path, partial, schema = folder / "rows.arrow", folder / "rows.partial", _FEATURES.arrow_schema
     with FileLock(folder / "lock"):
-        if not path.exists():
-            rows = iter(datasets.utils.tqdm(_stored_file_rows(files), "Reading conversations", unit=" rows"))
+        # A download that failed may work this time.
+        if not path.exists() or (fetch and _problems(datasets.Dataset.from_file(str(path)))):
+            rows = iter(datasets.utils.tqdm(_stored_file_rows(files, fetch), "Reading conversations", unit=" rows"))
             with pyarrow.ipc.new_stream(str(partial), schema) as writer:
                 while batch := list(itertools.islice(rows, _BATCH_ROWS)):
                     writer.write_table(pyarrow.Table.from_pylist(batch, schema))
             partial.replace(path)
-    dataset = datasets.Dataset.from_file(str(path))
+        dataset = datasets.Dataset.from_file(str(path))
     if not len(dataset):
         raise DataError(f"{', '.join(files)}: there are no rows")
     return dataset
 
 
-def _stored_file_rows(files: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _stored_file_rows(files: Sequence[str], fetch: Fetch | None) -> Iterator[dict[str, Any]]:
     for file in files:
-        resolver = SourceResolver(os.path.dirname(os.path.abspath(file)))
-        yield from _stored_rows((origin, _parsed(row, resolver)) for origin, row in read_rows(file))
+        resolver, rows = SourceResolver(os.path.dirname(os.path.abspath(file)), fetch), read_rows(file)
+        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+            origins, contents = zip(*batch, strict=True)
+            yield from _stored_rows(zip(origins, _parse_all(contents, resolver), strict=True))
+
+
+def _parse_all(rows: Iterable[Any], resolver: SourceResolver) -> Iterable[Conversation | DataError]:
+    if resolver.fetch is None:
+        return (parse_row(row, resolver) for row in rows)
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        return pool.map(parse_row, rows, itertools.repeat(resolver))
 
 
 def _stored_rows(rows: Iterable[tuple[str, Conversation | DataError]]) -> Iterator[dict[str, Any]]:
     for origin, row in rows:
         if isinstance(row, DataError):
-            yield {"messages": [], "tools": None, _ORIGIN: origin, _PROBLEM: str(row)}
+            yield {"messages": [], "tools": None, _ORIGIN: origin, PROBLEM: str(row)}
         else:
-            yield {**row.to_row(), _ORIGIN: origin, _PROBLEM: None}
-
-
-def _parsed(row: Any, resolver: SourceResolver) -> Conversation | DataError:
-    if isinstance(row, DataError):
-        return row
-    if isinstance(row, dict) and row.get(_PROBLEM):
-        return DataError(row[_PROBLEM])
-    try:
-        return parse_conversation(row, resolver)
-    except DataError as error:
-        return error
-    except RecursionError:
-        return DataError("the row is nested too deeply")
+            yield {**row.to_row(), _ORIGIN: origin, PROBLEM: None}
 
 
 class Rows:
     """A sized dataset, read as (origin, conversation or what is wrong with it)."""
 
-    def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, dict):
-            raise DataError(f"choose one split of the dataset: it has {', '.join(map(str, dataset))}")
-        if isinstance(dataset, str | os.PathLike):
+    def __init__(self, dataset: Any, fetch: Fetch | None = None) -> None:
+        if isinstance(_one_split(dataset), str | os.PathLike):
             raise DataError("expected a dataset: read the file with load_conversations first")
-        if not hasattr(dataset, "__len__"):
-            raise DataError("the dataset has no length; streaming datasets are not supported")
         if len(dataset) == 0:
             raise DataError("the dataset has no rows")
         self.is_arrow = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
@@ -127,24 +151,25 @@ class Rows:
             dataset = dataset.with_format(None)  # a copy, whose media columns are left undecoded
             _stop_decoding(dataset.info.features)
         self.dataset = dataset
-        self.resolver = SourceResolver(os.getcwd())
+        self.resolver = SourceResolver(os.getcwd(), fetch)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def read(self, indices: Sequence[int]) -> Iterator[tuple[str, Conversation | DataError]]:
         if self.is_arrow:
-            rows = map(drop_nulls, self.dataset.__getitems__(list(indices)) if len(indices) else [])
+            rows = list(map(drop_nulls, self.dataset.__getitems__(list(indices)) if len(indices) else []))
         else:
-            rows = map(self.dataset.__getitem__, indices)
-        for index, row in zip(indices, rows, strict=True):
+            rows = list(map(self.dataset.__getitem__, indices))
+        for index, row, parsed in zip(indices, rows, _parse_all(rows, self.resolver), strict=True):
             origin = row.get(_ORIGIN) if isinstance(row, dict) else None
-            yield origin or f"row {index + 1}", _parsed(row, self.resolver)
+            yield origin or f"row {index + 1}", parsed
 
     def map(self, convert: Any, features: datasets.Features, key: str, **options: Any) -> datasets.Dataset:
         """Run `convert` over batches of `read`. The result is cached under `key` if the dataset is on disk."""
         if not self.is_arrow:
-            return datasets.Dataset.from_list(list(convert(self.read(range(len(self))))), features)
+            batches = (range(len(self))[start : start + _BATCH_ROWS] for start in range(0, len(self), _BATCH_ROWS))
+            return datasets.Dataset.from_list([row for batch in batches for row in convert(self.read(batch))], features)
 
         def convert_batch(_: Any, indices: list[int]) -> dict[str, list[Any]]:
             results = list(convert(self.read(indices)))

@@ -5,10 +5,12 @@ import functools
 import io
 import math
 import os
+import re
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import av
@@ -28,12 +30,18 @@ MAX_PIXELS = 170_000_000
 MAX_SECONDS = 6 * 3600
 # A decoded stream may fall this far short of its header before the file counts as cut off.
 _SHORTFALL_SECONDS = 0.5
+_RANGE = re.compile(r"#bytes=(\d{1,18})\+(\d{1,18})$")
+
+
+def byte_range(path: str, offset: int, size: int) -> str:
+    """The source for a medium that lies inside a larger file."""
+    return f"{path}#bytes={offset}+{size}"
 
 
 def file_stamp(path: str) -> tuple[int, int]:
     """Changes when the file does, or when it appears."""
     try:
-        status = os.stat(path)
+        status = os.stat(_RANGE.sub("", path))
     except OSError:
         return -1, -1
     return status.st_size, status.st_mtime_ns
@@ -50,9 +58,14 @@ def _cached_per_file(read: Callable[[Source], T]) -> Callable[[Source], T]:
 def _reading(source: Source, kind: str) -> Iterator[Any]:
     name = source if isinstance(source, str) else f"({len(source)} inline bytes)"
     try:
-        if isinstance(source, str) and not os.path.isfile(source):
-            raise DataError("no such file")
-        yield source if isinstance(source, str) else io.BytesIO(source)
+        if isinstance(source, str):
+            if not os.path.isfile(path := _RANGE.sub("", source)):
+                raise DataError("no such file")
+            if inside := _RANGE.search(source):
+                source = np.fromfile(
+                    path, np.uint8, min(int(inside[2]), os.path.getsize(path)), offset=int(inside[1])
+                ).tobytes()
+        yield Path(source) if isinstance(source, str) else io.BytesIO(source)
     except (OSError, ValueError, SyntaxError, EOFError, av.FFmpegError, Image.DecompressionBombError) as error:
         raise DataError(f"cannot read {kind} {name}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -61,14 +74,14 @@ def _reading(source: Source, kind: str) -> Iterator[Any]:
 def _container(source: Source, kind: str, **options: str) -> Iterator[Any]:
     # A playlist disguised as media must not reach the network.
     options = {"protocol_whitelist": "file", **options}
-    with _reading(source, kind) as file, av.open(file, "r", options=options, metadata_errors="replace") as container:
+    with _reading(source, kind) as file, av.open(file, "r", options=options) as container:
         yield container
 
 
 @_cached_per_file
 def content_digest(source: Source) -> str:
     digest = xxhash.xxh3_128()
-    with _reading(source, "file") as file, open(file, "rb") if isinstance(file, str) else file as stream:
+    with _reading(source, "file") as file, open(file, "rb") if isinstance(file, Path) else file as stream:
         while block := stream.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()

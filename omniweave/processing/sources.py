@@ -5,7 +5,7 @@ import io
 import os
 import re
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,13 @@ from omniweave.processing.media import encode_wav, to_rgb
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 
+Fetch = Callable[[str], Source]
+
 
 @dataclass(frozen=True)
 class SourceResolver:
     folder: str  # relative paths start here
+    fetch: Fetch | None = None  # web URLs are refused without it
 
     def resolve(self, value: Any, kind: str) -> Source:
         if isinstance(value, bytes):
@@ -60,7 +63,11 @@ class SourceResolver:
             return os.path.abspath(os.path.join(self.folder, os.path.expanduser(text)))
         if scheme[1].lower() == "file":
             return self._resolve_text(urllib.request.url2pathname(text[scheme.end() :]))
-        raise DataError(f"{text} is a URL, and URLs in a dataset are not fetched: download it and give its path")
+        if scheme[1].lower() not in ("http", "https"):
+            raise DataError(f"{text} is a URL, but not http or https: download it and give its path")
+        if self.fetch is None:
+            raise DataError(f"{text} is a URL, and URLs in a dataset are fetched only with allow_urls")
+        return self.fetch(text)
 
 
 def _decode_base64(text: str) -> bytes:

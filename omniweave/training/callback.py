@@ -18,16 +18,20 @@ from omniweave.modeling.context_parallel import context_group
 from omniweave.modeling.lockstep import host_group
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.processing.lengths import measure
-from omniweave.processing.loading import Rows, raise_for_bad_rows
+from omniweave.processing.loading import Rows, is_stream, load_conversations, raise_for_bad_rows
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import IGNORED
+from omniweave.processing.streams import ConversationStream
 from omniweave.training import checkpoints, checks
 from omniweave.training.packs import Collator, PackedDataset
 from omniweave.training.schedule import Deal, EpochSampler, ScheduledDataset, SharedRows, world_size
+from omniweave.training.streaming import PackStream, StreamSampler
 from omniweave.training.throughput import Throughput
 from omniweave.training.tower_cache import TowerCache, tower_fingerprint
 
 logger = logging.get_logger("transformers.omniweave")
+
+_STREAM_STATE = "omniweave_stream"  # in trainer_state.json
 
 
 class PackingCallback(TrainerCallback):
@@ -68,12 +72,19 @@ class PackingCallback(TrainerCallback):
         self._deal = Deal(cp_size)
         self.collate = Collator(processor, self._deal, share_prefixes, skip_bad_rows)
         self._cache: TowerCache | None = None
-        self._sampler: EpochSampler | None = None
+        self._sampler: EpochSampler | StreamSampler | None = None
         self._throughput: Throughput | None = None
         self._epoch = self._saved_step = 0
 
-    def pack(self, dataset: Any, num_proc: int | None = None) -> PackedDataset:
-        """Measure a dataset of conversations and plan its packs. Media is decoded only when a pack is loaded."""
+    def pack(self, dataset: Any, num_proc: int | None = None, buffer_packs: int = 64) -> PackedDataset | PackStream:
+        """Measure a dataset of conversations and plan its packs. Media is decoded only when a pack is loaded.
+
+        A dataset with no length is packed on the fly, `buffer_packs` packs at a time.
+        """
+        if is_stream(dataset):
+            stream = dataset if isinstance(dataset, ConversationStream) else load_conversations(dataset)
+            settings = self.seed, self.collate.share_prefixes, self.collate.skip_bad_rows, self._deal
+            return PackStream(stream, self.processor, self.max_length, buffer_packs, *settings)
         rows = Rows(dataset)
         lengths = measure(rows, self.processor, num_proc)
         packs = PackedDataset(rows, lengths, self.max_length, self.seed, self.collate.share_prefixes, self._deal)
@@ -114,7 +125,12 @@ class PackingCallback(TrainerCallback):
                 module.requires_grad_(False)
 
     def loader(
-        self, dataset: ScheduledDataset, batch_size: int = 1, accumulation: int = 1, shuffle: bool = True, **kwargs: Any
+        self,
+        dataset: ScheduledDataset | PackStream,
+        batch_size: int = 1,
+        accumulation: int = 1,
+        shuffle: bool = True,
+        **kwargs: Any,
     ) -> DataLoader[Any]:
         """A loader for your own loop, to pass through `accelerator.prepare`.
 
@@ -122,8 +138,18 @@ class PackingCallback(TrainerCallback):
         the step's mean loss. Do not divide them again.
         """
         self._deal.batch_size = batch_size
-        sampler = EpochSampler(dataset, self.seed if shuffle else None, accumulation)
+        sampler = self._sampler_for(dataset, self.seed if shuffle else None, accumulation, endless=False)
         return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=self.collate, **kwargs)
+
+    def _sampler_for(
+        self, dataset: ScheduledDataset | PackStream, seed: int | None, accumulation: int, endless: bool
+    ) -> EpochSampler | StreamSampler:
+        if dataset.deal is not self._deal:
+            raise SetupError("the dataset was packed by another PackingCallback")
+        if isinstance(dataset, PackStream):
+            return StreamSampler(dataset, seed, accumulation, endless)
+        checks.check_same_on_all_ranks(dataset.count, dataset.totals(slice(None)))
+        return EpochSampler(dataset, seed, accumulation)
 
     def open_tower_cache(self, model: Any, precision: str = "no") -> None:
         """Use the cache for the towers that are frozen now. `precision` names the autocast type in use."""
@@ -155,15 +181,20 @@ class PackingCallback(TrainerCallback):
         if core.context_parallel_size != self.cp_size or not self._deal.evaluates_with_trainer:
             raise SetupError("pass the PackingCallback to Trainer's constructor in `callbacks`, with a `model`")
         self._sampler = None
-        if isinstance(loader.dataset, ScheduledDataset):
-            if loader.dataset.deal is not self._deal:
-                raise SetupError("the dataset was packed by another PackingCallback than the one in `callbacks`")
+        if isinstance(loader.dataset, ScheduledDataset | PackStream):
             seed = args.seed if args.data_seed is None else args.data_seed
-            shuffles = args.train_sampling_strategy == "random"
-            self._sampler = EpochSampler(loader.dataset, seed if shuffles else None, args.gradient_accumulation_steps)
+            seed = seed if args.train_sampling_strategy == "random" else None
+            # Trainer counts a run with no length as one epoch, and resumes by skipping all of its batches so far.
+            self._sampler = self._sampler_for(loader.dataset, seed, args.gradient_accumulation_steps, endless=True)
             loader.set_sampler(self._sampler)
-            self._epoch = state.global_step // -(-len(loader) // args.gradient_accumulation_steps)
-            if self.tower_cache or (self.tower_cache is None and state.num_train_epochs > 1):
+            if isinstance(self._sampler, EpochSampler):
+                self._epoch = state.global_step // -(-len(loader) // args.gradient_accumulation_steps)
+            elif state.global_step and not args.ignore_data_skip:
+                self._sampler.resume(
+                    state.stateful_callbacks.get(_STREAM_STATE, []), state.global_step % state.max_steps
+                )
+            repeats = isinstance(self._sampler, EpochSampler) and state.num_train_epochs > 1
+            if self.tower_cache or (self.tower_cache is None and repeats):
                 self.open_tower_cache(model, args.mixed_precision)
         self._saved_step = state.global_step
         if state.global_step and core.is_distributed_loading_by_transformers:
@@ -184,6 +215,8 @@ class PackingCallback(TrainerCallback):
         tokens = self._throughput.count_step(_core(kwargs["model"]))
         if args.include_num_input_tokens_seen == "no":
             state.num_input_tokens_seen += tokens
+        if isinstance(self._sampler, StreamSampler):
+            state.stateful_callbacks[_STREAM_STATE] = self._sampler.after_steps.popleft()
         if control.should_save:
             self._save_sharded_state(args, state, **kwargs)
 

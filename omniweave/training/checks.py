@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
+import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 
-from omniweave.errors import SetupError
+from omniweave.errors import DataError, SetupError
+from omniweave.modeling.lockstep import host_group
 from omniweave.training.schedule import world_size
 
 
@@ -16,6 +18,15 @@ def check_ranks(cp_size: int) -> None:
             f"cp_size={cp_size} must divide the number of processes, which is {world_size()}: "
             f"launch a multiple of it, for example with `torchrun --nproc_per_node {max(cp_size, 1)}`"
         )
+
+
+def check_same_on_all_ranks(*plan: Any) -> None:
+    """Every rank plans all packs for itself, so all must have read the same data."""
+    if dist.is_initialized():
+        plans: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(plans, plan, host_group())
+        if len(set(plans)) > 1:
+            raise DataError("the ranks have read different data: give all of them the same rows and media files")
 
 
 def check_engines(model: Any) -> None:

@@ -28,6 +28,10 @@ class PlannedRow:
     tokens: int
 
 
+def too_long(tokens: int, max_length: int) -> str:
+    return f"it has {tokens} tokens, more than max_length={max_length}"
+
+
 class PackedDataset(ScheduledDataset):
     """Rows that are bad or too long are left out of the plan, and listed in `problems`."""
 
@@ -36,11 +40,11 @@ class PackedDataset(ScheduledDataset):
     ) -> None:
         self.rows, self.lengths, self.max_length = rows, lengths, max_length
         padded = padded_lengths(lengths.tokens, deal.cp_size)
-        too_long = {
-            index: f"{lengths.origin(index)}: it has {padded[index]} tokens, more than max_length={max_length}"
+        overlong = {
+            index: f"{lengths.origin(index)}: {too_long(padded[index], max_length)}"
             for index in np.flatnonzero(padded > max_length).tolist()
         }
-        self.problems = [problem for _, problem in sorted((lengths.problems | too_long).items())]
+        self.problems = [problem for _, problem in sorted((lengths.problems | overlong).items())]
         openings = lengths.openings if share_prefixes and deal.cp_size == 1 else None
         self.plan = plan_packs(np.where(padded > max_length, 0, padded), max_length, seed, openings)
         super().__init__(len(self.plan), deal)
