@@ -15,10 +15,13 @@ if not _IS_COMMAND_LINE:
     from omniweave.errors import DataError, OmniweaveError, SetupError
     from omniweave.modeling.kanana_v.configuration import KananaVConfig
     from omniweave.modeling.kanana_v.modeling import KananaVForConditionalGeneration
+    from omniweave.modeling.nemotron_omni.configuration import NemotronOmniConfig
+    from omniweave.modeling.nemotron_omni.modeling import NemotronOmniForConditionalGeneration
     from omniweave.modeling.qwen3_omni.modeling import Qwen3OmniForConditionalGeneration
     from omniweave.processing.kanana_v.image_processor import KananaVImageProcessor
     from omniweave.processing.kanana_v.processor import KananaVProcessor
     from omniweave.processing.loading import load_conversations
+    from omniweave.processing.nemotron_omni.processor import NemotronOmniProcessor
     from omniweave.processing.qwen3_omni.processor import Qwen3OmniProcessor
     from omniweave.training.callback import PackingCallback
     from omniweave.training.lora import lora_config
@@ -32,6 +35,9 @@ __all__ = [
     "KananaVForConditionalGeneration",
     "KananaVImageProcessor",
     "KananaVProcessor",
+    "NemotronOmniConfig",
+    "NemotronOmniForConditionalGeneration",
+    "NemotronOmniProcessor",
     "OmniweaveError",
     "PackingCallback",
     "Qwen3OmniForConditionalGeneration",

@@ -18,7 +18,11 @@ from omniweave.processing.rendering import HUB_OPTIONS
 for _folder in pkgutil.iter_modules(modeling.__path__):
     if _folder.ispkg:
         importlib.import_module(f"{modeling.__name__}.{_folder.name}.modeling")
-MODELS: dict[str, Any] = {model.config_class.model_type: model for model in OmniModel.__subclasses__()}
+MODELS: dict[str, Any] = {
+    name: model
+    for model in OmniModel.__subclasses__()
+    for name in (model.config_class.model_type, *model.other_model_types)
+}
 
 Location = str | os.PathLike[str]
 

@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 import omniweave as ow
@@ -14,7 +15,7 @@ from omniweave.demo.model import small_config, small_processor, train_tokenizer
 from omniweave.processing.media import encode_wav
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-MODELS = ("qwen3_omni", "kanana_v")
+MODELS = ("qwen3_omni", "kanana_v", "nemotron_omni")
 CORPUS = sorted(topics.values())[:12]
 KANANA_TEMPLATE = r"""
 {{- bos_token ~ 'A person talks with a careful assistant, who answers in few words.' }}
@@ -27,17 +28,59 @@ KANANA_TEMPLATE = r"""
 {%- endfor %}
 {{- '\nAI: ' if add_generation_prompt }}"""
 
+# The published format, less tool definitions and the thinking switches in the text.
+NEMOTRON_TEMPLATE = r"""
+{%- set last = namespace(question=-1) %}
+{%- for turn in messages %}{% if turn.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
+{{- '<|im_start|>system\n<|im_end|>\n' if messages[0].role != 'system' }}
+{%- for turn in messages %}
+    {{- '<|im_start|>' ~ turn.role ~ '\n' }}
+    {%- if turn.role == 'assistant' %}
+        {%- set is_kept = turn.reasoning_content and loop.index0 > last.question %}
+        {{- '<think>\n' ~ turn.reasoning_content ~ '\n</think>' if is_kept else '<think></think>' }}
+        {{- '\n' if turn.reasoning_content }}
+    {%- endif %}
+    {%- if turn.content is string %}
+        {{- turn.content }}
+    {%- else %}
+        {%- set images = turn.content | selectattr('type', '==', 'image') | list %}
+        {%- for _ in images %}
+            {{- ('<image %d>' % loop.index if images[1:]) ~ '<image>' ~ ('\n' if loop.last else ' ') }}
+        {%- endfor %}
+        {%- for kind, tag in [('video', '<video>'), ('audio', '<so_embedding>')] %}
+            {{- (tag ~ '\n') * turn.content | selectattr('type', '==', kind) | list | length }}
+        {%- endfor %}
+        {{- (turn.content | selectattr('type', '==', 'text') | map(attribute='text') | join).lstrip('\n') }}
+    {%- endif %}
+    {%- for call in turn.tool_calls %}
+        {{- '\n<tool_call>\n<function=' ~ call.name ~ '>\n' }}
+        {%- for key, value in call.arguments.items() %}
+            {{- '<parameter=' ~ key ~ '>\n' ~ value ~ '\n</parameter>\n' }}
+        {%- endfor %}
+        {{- '</function>\n</tool_call>' ~ ('\n' if loop.last) }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>' ~ ('\n' if enable_thinking | default(true) else '</think>') }}
+{%- endif %}"""
+
 
 @torch.no_grad()
 def randomise(model):
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
+        if "layer_scale" in name:
+            continue  # ones in the published model
         if weight.ndim == 1:
             weight.add_(torch.randn_like(weight), alpha=0.05)
         elif "embed_tokens" in name or "embedding" in name:
             weight.normal_()
         else:
             weight.normal_(std=(weight.shape[-1] if ".experts." in name else weight[0].numel()) ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var", "e_score_correction_bias")):
+            buffer.add_(torch.rand_like(buffer), alpha=0.1)
     return model
 
 
@@ -80,6 +123,53 @@ def kanana_v(**sizes):
         projector_config=projector | sizes.get("projector", {}),
     )
     return ow.AutoOmniModel.from_config(config), ow.KananaVProcessor(images, tokenizer, KANANA_TEMPLATE)
+
+
+def nemotron_processor(tokenizer, min_patches=16, max_patches=64, video_patches=16, mel_bins=16, **options):
+    images = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(
+        min_num_patches=min_patches, max_num_patches=max_patches
+    )
+    videos = transformers.NemotronH_Omni_Reasoning_V3VideoProcessor(
+        norm_mean=list(images.image_mean), norm_std=list(images.image_std), video_target_num_patches=video_patches
+    )
+    mels = transformers.ParakeetFeatureExtractor(feature_size=mel_bins)
+    return ow.NemotronOmniProcessor(images, videos, tokenizer, mels, NEMOTRON_TEMPLATE, **options)
+
+
+def nemotron_tokenizer(texts=CORPUS, vocab_size=512):
+    specials = ["<unk>", "<|im_start|>", "<|im_end|>", "<image>", "<img>", "</img>"]
+    specials += ["<so_embedding>", "<so_start>", "<so_end>"]
+    frequent = ["system", "user", "assistant", "Frame 1 sampled at 0.00 seconds and frame 2"] * 1000
+    tokenizer = train_tokenizer(
+        [*texts, *frequent], specials, vocab_size - 2, pad_token="<unk>", eos_token="<|im_end|>"
+    )
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return tokenizer
+
+
+def nemotron_omni(processor=None, **sizes):
+    processor = processor or nemotron_processor(nemotron_tokenizer(), video_fps=1.2)
+    tokenizer = processor.tokenizer
+    text = {"hidden_size": 40, "hybrid_override_pattern": "M*EM", "vocab_size": len(tokenizer)}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 56}
+    text |= {"mamba_num_heads": 4, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 32}
+    text |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
+    text |= {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 72}
+    text |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    vision = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_img_size": 96}
+    vision |= {"video_temporal_patch_size": 2} | sizes.get("vision", {})
+    audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 28}
+    audio |= {"num_mel_bins": processor.audio_mel_bins, "subsampling_conv_channels": 4, "convolution_bias": False}
+    config = ow.NemotronOmniConfig(
+        text_config=text | sizes.get("text", {}),
+        vision_config=vision,
+        audio_config=audio | {"projection_hidden_size": 20, "projection_bias": False} | sizes.get("audio", {}),
+        vision_hidden_size=vision["hidden_size"],
+        projector_hidden_size=sizes.get("projector", 44),
+        image_token_id=processor.image_token_id,
+        audio_token_id=processor.audio_token_id,
+    )
+    return ow.AutoOmniModel.from_config(config), processor
 
 
 def write_checkpoint(name, folder, **sizes):

@@ -16,8 +16,34 @@ def _encode_clips_alone(thinker, features, mask, *_, **__):
     return transformers.modeling_outputs.BaseModelOutput(torch.cat(clips))
 
 
+def nemotron_embeddings(model, inputs):
+    """Stock code takes no image beside a video, and no clip alone in a batch, so it is given one medium at a time."""
+    ids, images, videos, clips = inputs["input_ids"], [], [], []
+    if "pixel_values" in inputs:
+        images = list(model.get_image_features(inputs["pixel_values"], inputs["image_grid_hw"]).pooler_output)
+    for number, video in enumerate(inputs.get("pixel_values_videos", [])):
+        if "video_grid_thw" in inputs:
+            groups, height, width = inputs["video_grid_thw"][number]
+            video = video[:groups, :, : 16 * height, : 16 * width]
+        videos += model.get_video_features(video[None]).pooler_output
+    for mels, mask in zip(inputs.get("input_features", []), inputs.get("input_features_mask", []), strict=True):
+        frames = mask.sum() + 1
+        clips.append(model.get_audio_features(mels[None, :frames], mask[None, :frames]).pooler_output)
+    order = inputs.get("is_video", [bool(videos)] * len(images + videos))
+    pictures = [(videos if is_video else images).pop(0) for is_video in order]
+    embeddings = model.get_input_embeddings()(ids)
+    for token, features in ((model.image_token_id, pictures), (model.audio_token_id, clips)):
+        if features:
+            embeddings = embeddings.masked_scatter((ids == token)[..., None], torch.cat(features))
+    return embeddings
+
+
 def load_reference(checkpoint, **options):
-    if ow.AutoOmniConfig.from_pretrained(checkpoint).model_type == "qwen3_omni_moe":
+    model_type = ow.AutoOmniConfig.from_pretrained(checkpoint).model_type
+    if model_type == "nemotron_h_omni":
+        stock = transformers.NemotronH_Omni_Reasoning_V3
+        return stock.from_pretrained(checkpoint, dtype=torch.float32, experts_implementation="eager", **options)
+    if model_type == "qwen3_omni_moe":
         stock = transformers.Qwen3OmniMoeForConditionalGeneration
         model = stock.from_pretrained(checkpoint, dtype=torch.float32, experts_implementation="eager", **options)
         model.thinker.model.get_audio_features = functools.partial(_encode_clips_alone, model.thinker.model)
@@ -28,6 +54,10 @@ def load_reference(checkpoint, **options):
 def reference_outputs(model, processor, row, **options):
     inputs = processor.encode([row], add_generation_prompt=False).to(model.device)
     labels = inputs.pop("labels")[0]
+    if model.config.model_type == "nemotron_h_omni":
+        model.audio_tower.eval()  # in training mode its BatchNorm drifts, and layers drop out
+        is_stock = not hasattr(model, "towers")
+        inputs = {"inputs_embeds": nemotron_embeddings(model, inputs)} if is_stock else inputs
     if not hasattr(model, "thinker"):
         return model(**inputs), labels
     interleaved = processor.vision_bos_token + processor.audio_bos_token in processor.decode(inputs["input_ids"][0])
@@ -53,6 +83,7 @@ def gradients(model):
 def assert_same_tensors(actual, expected, tolerance=1e-4):
     """Tensor by tensor, relative to its own norm. One that is absent counts as zero."""
     assert expected
+    expected = {name: each if each.is_floating_point() else each.double() for name, each in expected.items()}
     largest = max(each.norm() for each in expected.values())
     for name in actual.keys() | expected.keys():
         ours, theirs = actual.get(name), expected.get(name)

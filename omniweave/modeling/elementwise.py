@@ -1,4 +1,4 @@
-"""RMSNorm, rotary embedding and the gated activation, each saving only its input for the backward pass."""
+"""RMSNorm, rotary embedding and the activations, each saving only its input for the backward pass."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def _norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
 @fused
 def _norm_backward(rows: Tensor, grad: Tensor, weight: Tensor, eps: float, for_weight: bool) -> tuple[Tensor, Any]:
     scale = _inverse_rms(rows, eps)
-    grad_weight = (rows * scale).mul_(grad).flatten(0, -2).sum(0).to(weight.dtype) if for_weight else None
+    grad_weight = (rows * scale).mul_(grad).sum_to_size(weight.shape).to(weight.dtype) if for_weight else None
     weighted = grad.float() * weight
     along_rows = (weighted * rows).mean(-1, keepdim=True) * scale.square()
     return weighted.addcmul_(rows, along_rows, value=-1).mul_(scale).to(rows.dtype), grad_weight
@@ -45,6 +45,11 @@ def rms_norm(module: Any, rows: Tensor) -> Tensor:
     if is_bare(module) and isinstance(module._parameters.get("weight"), nn.Parameter):
         return _RMSNorm.apply(rows, module.weight, module.variance_epsilon)
     return module(rows)
+
+
+def grouped_rms_norm(rows: Tensor, weight: Tensor, eps: float, group_size: int) -> Tensor:
+    """Each run of `group_size` columns is normalised by itself."""
+    return _RMSNorm.apply(rows.unflatten(1, (-1, group_size)), weight.view(-1, group_size), eps).flatten(1)
 
 
 @fused
@@ -101,3 +106,30 @@ class _SwiGLU(torch.autograd.Function):
 
 def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
     return _SwiGLU.apply(gates, ups)
+
+
+@fused
+def square_positive(pre: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Squared ReLU, times a (rows, 1) scale."""
+    squares = pre.relu().square_()
+    return squares if scale is None else squares.mul_(scale)
+
+
+@fused
+def _square_positive_backward(pre: Tensor, grad: Tensor) -> Tensor:
+    return pre.relu().mul_(grad).mul_(2)
+
+
+class _SquaredReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pre: Tensor) -> Tensor:
+        ctx.save_for_backward(pre)
+        return square_positive(pre)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _square_positive_backward(ctx.saved_tensors[0], grad)
+
+
+def squared_relu(pre: Tensor) -> Tensor:
+    return _SquaredReLU.apply(pre)

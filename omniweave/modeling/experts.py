@@ -1,12 +1,12 @@
-"""A mixture of SwiGLU experts with a hand-written backward pass, and LoRA applied as factors.
+"""A mixture of experts with a hand-written backward pass, and LoRA applied as factors.
 
 It saves its input and one pre-activation, where autograd would save several copies of every token per expert.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.integrations.moe import ExpertsInterface
 
-from omniweave.modeling.elementwise import gate, gate_backward
+from omniweave.modeling.elementwise import gate, gate_backward, square_positive
 from omniweave.modeling.kernels import compute_dtype, deferred, fused
 from omniweave.modeling.linear import DENSE, LowRankMap, Products, active_adapters
 
@@ -41,13 +41,37 @@ def _sum_choices(rows: Tensor, places: Tensor) -> Tensor:
     return rows[places].sum(1)
 
 
+def _gate_and_scale(pre: Tensor, scale: Tensor) -> Tensor:
+    gates, ups = pre.chunk(2, -1)
+    return gate(gates, ups, scale)
+
+
 @fused
 def _gate_and_scale_backward(pre: Tensor, grad: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The activation again, and the gradients of the pre-activation and of the scale."""
     gates, ups = pre.chunk(2, -1)
     unscaled = F.silu(gates).mul_(ups)
     grad_scale = (unscaled * grad).sum(-1, keepdim=True)
     return unscaled.mul_(scale), torch.cat(gate_backward(gates, ups, grad * scale), -1), grad_scale
+
+
+@fused
+def _square_and_scale_backward(pre: Tensor, grad: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    positive = pre.relu()
+    half_grad = positive * grad
+    grad_scale = (half_grad * positive).sum(-1, keepdim=True)
+    return positive.square_().mul_(scale), half_grad.mul_(2 * scale), grad_scale
+
+
+class Activation(NamedTuple):
+    """Of an expert's pre-activation, times its routing weight."""
+
+    forward: Callable[[Tensor, Tensor], Tensor]
+    # The activation again, and the gradients of the pre-activation and of the weight.
+    backward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+SWIGLU = Activation(_gate_and_scale, _gate_and_scale_backward)
+SQUARED_RELU = Activation(square_positive, _square_and_scale_backward)
 
 
 class _Routing:
@@ -96,21 +120,29 @@ class _GroupedRouting(_Routing):
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, routing: _Routing, pres: list[Tensor], rows: Tensor, scales: Tensor, *factors: Any) -> Tensor:
-        ctx.routing = routing
+    def forward(
+        ctx: Any,
+        routing: _Routing,
+        activation: Activation,
+        pres: list[Tensor],
+        rows: Tensor,
+        scales: Tensor,
+        *factors: Any,
+    ) -> Tensor:
+        ctx.routing, ctx.activation = routing, activation
         ctx.save_for_backward(rows, scales, *factors, *pres)
         return torch.empty_like(rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         rows, scales, *saved = ctx.saved_tensors
-        routing, needed, factors, pres = ctx.routing, ctx.needs_input_grad[4:], saved[:6], saved[6:]
+        routing, needed, factors, pres = ctx.routing, ctx.needs_input_grad[5:], saved[:6], saved[6:]
         grad_rows, grad_scales, grad_factors = None, torch.empty_like(scales), [None] * 6
         for (experts, span, products), pre in zip(routing.groups(), pres, strict=True):
             first, second = LowRankMap(*factors[:3]).select(experts), LowRankMap(*factors[3:]).select(experts)
             grad_out = grad.index_select(0, routing.tokens[span])
             grad_active, second_low = second.input_gradient(products, grad_out)
-            active, grad_pre, grad_scales[span] = _gate_and_scale_backward(pre, grad_active, scales[span])
+            active, grad_pre, grad_scales[span] = ctx.activation.backward(pre, grad_active, scales[span])
             second_grads = second.gradients(products, active, grad_out, second_low, needed[3:])
             del grad_out, grad_active, active
 
@@ -122,7 +154,7 @@ class _Experts(torch.autograd.Function):
                 if each is not None:
                     grad_factors[index] = routing.store(grad_factors[index], factors[index], experts, each)
         assert grad_rows is not None
-        return None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
+        return None, None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
 
 
 def _can_group(weight: Tensor) -> bool:
@@ -131,41 +163,47 @@ def _can_group(weight: Tensor) -> bool:
     return is_recent and is_aligned and weight.dtype == torch.bfloat16
 
 
-def mixture(rows: Tensor, choices: Tensor, weights: Tensor, gate_up: LowRankMap, down: LowRankMap) -> Tensor:
+def mixture(
+    rows: Tensor, choices: Tensor, weights: Tensor, up: LowRankMap, down: LowRankMap, activation: Activation = SWIGLU
+) -> Tensor:
     """The weighted sum of each row's chosen experts. `choices` and `weights` are (rows, top_k)."""
-    dtype = compute_dtype(gate_up.weight)
-    rows, gate_up, down = rows.to(dtype), gate_up.to(dtype), down.to(dtype)
+    dtype = compute_dtype(up.weight)
+    rows, up, down = rows.to(dtype), up.to(dtype), down.to(dtype)
     routing = (_GroupedRouting if _can_group(down.weight) else _Routing)(choices, len(down.weight))
     scales = weights.to(dtype).reshape(-1, 1).index_select(0, routing.order)
     groups = routing.groups()
     with torch.no_grad():
         pres = [
-            gate_up.select(experts).apply(products, rows.index_select(0, routing.tokens[span]))
+            up.select(experts).apply(products, rows.index_select(0, routing.tokens[span]))
             for experts, span, products in groups
         ]
 
     def finish() -> Tensor:
         total = None
         for (experts, span, products), pre in zip(groups, pres, strict=True):
-            gates, ups = pre.chunk(2, -1)
-            total = routing.add_to_tokens(
-                total, down.select(experts).apply(products, gate(gates, ups, scales[span])), span
-            )
+            outputs = down.select(experts).apply(products, activation.forward(pre, scales[span]))
+            total = routing.add_to_tokens(total, outputs, span)
         assert total is not None
         return total.to(dtype)
 
-    return deferred(_Experts.apply(routing, pres, rows, scales, *gate_up, *down), finish)
+    return deferred(_Experts.apply(routing, activation, pres, rows, scales, *up, *down), finish)
 
 
 def _experts_forward(module: Any, rows: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     factors = module.__dict__.get("_lora_factors", {})
-    gate_up, down = (
-        LowRankMap(getattr(module, name), *factors.get(name, ())) for name in ("gate_up_proj", "down_proj")
-    )
-    return mixture(rows, choices, weights, gate_up, down).to(rows.dtype)
+    first, activation = ("gate_up_proj", SWIGLU) if module.has_gate else ("up_proj", SQUARED_RELU)
+    up, down = (LowRankMap(getattr(module, name), *factors.get(name, ())) for name in (first, "down_proj"))
+    return mixture(rows, choices, weights, up, down, activation).to(rows.dtype)
 
 
 ExpertsInterface.register(EXPERTS_IMPLEMENTATION, _experts_forward)
+
+
+def can_replace_experts(config: Any, text_config: Any) -> bool:
+    """Whether nothing that the user asked for needs upstream's implementation. Ask before the model is built."""
+    parallel = getattr(config, "distributed_config", None)
+    is_ordinary = getattr(config, "quantization_config", None) is None and getattr(parallel, "tp_size", 1) == 1
+    return text_config._experts_implementation is None and is_ordinary
 
 
 @contextlib.contextmanager

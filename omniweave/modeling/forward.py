@@ -1,6 +1,6 @@
 """The training forward pass, written once for every model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -30,7 +30,7 @@ _ORDINARY_INPUTS = ("position_ids", "inputs_embeds", "cache", "past_key_values",
 class LoraTargets:
     """Regular expressions over module names, by part of the model."""
 
-    attention: str
+    attention: str  # the layers that mix tokens
     mlp: str | None  # dense feed-forward layers
     experts: tuple[str, ...]  # the ends of the names of stacked expert parameters
     towers: str  # linear layers, those of the projectors included
@@ -48,14 +48,24 @@ class PackedForward:
     tokens_seen = packs_seen = 0  # by this rank in training, for the callback's log
     config: Any
     training: bool
+    get_input_embeddings: Callable[[], nn.Module]
 
     @property
     def decoder(self) -> Any:
-        """Has `embed_tokens`, `rotary_emb`, `layers` and `norm`.
+        """Has `config` and `layers`.
 
         Given a layout, a layer returns its output and its router's logits, if it has a router.
         """
         raise NotImplementedError
+
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.decoder.norm
+
+    def rotary_angles(self, hidden: Tensor, positions: np.ndarray) -> tuple[Tensor, ...] | None:
+        """The cosine and sine for each row, or None in a model with no rotary embedding."""
+        position_ids = to_device(positions, hidden.device)[:, None]
+        return tuple(each[0] for each in self.decoder.rotary_emb(hidden, position_ids.squeeze(0)))
 
     def get_output_embeddings(self) -> nn.Module:
         raise NotImplementedError
@@ -152,7 +162,7 @@ class PackedForward:
         hidden, router_logits, states = self._decode(ids, inputs["media"], layout, inputs.get("output_hidden_states"))
         token_rows, head = token_rows.to(hidden.device), self.get_output_embeddings()
         with_logits = with_logits or not has_loss
-        hidden = self.decoder.norm(hidden[token_rows if with_logits else token_rows[labelled.to(hidden.device)]])
+        hidden = self.final_norm(hidden[token_rows if with_logits else token_rows[labelled.to(hidden.device)]])
         outputs: dict[str, Any] = {"logits": head(hidden)[None]} if with_logits else {}
         if states:
             outputs["hidden_states"] = tuple(each[token_rows.to(each.device)][None] for each in states)
@@ -179,7 +189,7 @@ class PackedForward:
         if not len(ids):
             # A rank with no tokens still takes part in every exchange and gradient reduction.
             ids, positions = ids.new_zeros(1), np.zeros((len(positions), 1), np.float32)
-        hidden = decoder.embed_tokens(ids.clamp(min=0))
+        hidden = self.get_input_embeddings()(ids.clamp(min=0))
         levels: list[list[tuple[Tensor, Tensor]]] = [[] for _ in decoder.layers]
         for name, tower in self.towers().items():
             if (found := tower_features(name, tower, media, layout, hidden, self.feature_store)) is not None:
@@ -188,8 +198,7 @@ class PackedForward:
                 for level, features in zip(levels, deeper, strict=False):
                     level.append((rows, features))
 
-        position_ids = to_device(positions, hidden.device)[:, None]
-        angles = tuple(each[0] for each in decoder.rotary_emb(hidden, position_ids.squeeze(0)))
+        angles = self.rotary_angles(hidden, positions)
         router_logits, states = [], []
         for layer, level in zip(decoder.layers, levels, strict=True):
             states += [hidden] if keep_states else []

@@ -85,3 +85,15 @@ def specialise(module: nn.Module, subclass: type[nn.Module]) -> None:
     """Give a module that an upstream constructor built for us the behaviour of our subclass of its class."""
     assert isinstance(module, subclass.__bases__)
     module.__class__ = subclass
+
+
+class NeverTraining:
+    """Goes first among the bases of a module that must behave as in evaluation. Its children keep their own mode."""
+
+    @property
+    def training(self) -> bool:
+        return False
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        pass

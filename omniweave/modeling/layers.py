@@ -1,5 +1,6 @@
 """The packed forward pass of the layers that the models share with each other."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,23 +21,37 @@ def packed_attention(
     layer: Any, rows: Tensor, angles: tuple[Tensor, Tensor], layout: Layout, kept: list[Any]
 ) -> Tensor:
     """The first half of a pre-norm decoder layer, residual included."""
-    block, normed = layer.self_attn, rms_norm(layer.input_layernorm, rows)
+    return rows + self_attention(layer.self_attn, rms_norm(layer.input_layernorm, rows), angles, layout, kept)
+
+
+def self_attention(
+    block: Any, normed: Tensor, angles: tuple[Tensor, Tensor] | None, layout: Layout, kept: list[Any]
+) -> Tensor:
     q, k, v = (
         project(each, normed).unflatten(1, (-1, block.head_dim)) for each in (block.q_proj, block.k_proj, block.v_proj)
     )
     if hasattr(block, "q_norm"):
         q, k = rms_norm(block.q_norm, q), rms_norm(block.k_norm, k)
-    attended = attention(rotary(q, *angles), rotary(k, *angles), v, layout.segments, block.scaling, layout.shard, kept)
-    return rows + project(block.o_proj, attended)
+    if angles is not None:
+        q, k = rotary(q, *angles), rotary(k, *angles)
+    return project(block.o_proj, attention(q, k, v, layout.segments, block.scaling, layout.shard, kept))
+
+
+def in_runs(mlp: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """On CPU, runs of rows keep the wide temporaries small, and give the matrix library the same shapes each time."""
+    return (
+        torch.cat([mlp(run) for run in rows.split(_CPU_MLP_ROWS)])
+        if rows.is_cpu and len(rows) > _CPU_MLP_ROWS
+        else mlp(rows)
+    )
 
 
 def gated_mlp(mlp: Any, rows: Tensor) -> Tensor:
     if not is_bare(mlp) or not isinstance(getattr(mlp, "act_fn", None), nn.SiLU | SiLUActivation):
         return mlp(rows)
-    # On CPU, runs of rows keep the wide temporaries small, and give the matrix library the same shapes each time.
-    runs = rows.split(_CPU_MLP_ROWS) if rows.is_cpu else [rows]
-    outputs = [project(mlp.down_proj, swiglu(project(mlp.gate_proj, run), project(mlp.up_proj, run))) for run in runs]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return in_runs(
+        lambda run: project(mlp.down_proj, swiglu(project(mlp.gate_proj, run), project(mlp.up_proj, run))), rows
+    )
 
 
 def vision_block(

@@ -26,6 +26,7 @@ logger = logging.get_logger("transformers.omniweave")
 
 class OmniModel(PackedForward, PreTrainedModel):
     published_architecture: ClassVar[str]
+    other_model_types: ClassVar[tuple[str, ...]] = ()  # in published configs that were written for remote code
     pipeline_tag: ClassVar[str]
     model_tags = ["omniweave"]
     processor: OmniProcessor | None = None  # saved with the model; without one, the source checkpoint's is
@@ -34,8 +35,13 @@ class OmniModel(PackedForward, PreTrainedModel):
 
     @classmethod
     def published_views(cls, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """A tensor of the model, as views under the names that it has on disk."""
+        """A tensor of the model, as views under the names that it has on disk, or under `weights.part_name`s."""
         return {name: tensor}
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        """The stock check searches the source of the subclass's own file."""
+        return bool(cls.lora_targets.experts)
 
     def generate_text(self, **kwargs: Any) -> Any:
         """`generate` with no other kind of output, whatever the model."""
@@ -43,9 +49,8 @@ class OmniModel(PackedForward, PreTrainedModel):
 
     def sharding_plan(self) -> dict[str, str]:
         """FSDP units that the forward pass calls once each. None is left to the root, whose hooks PEFT skips."""
-        decoder = self.decoder
         towers = [module for tower in self.towers().values() for module in tower.modules]
-        units = {*towers, *self.unused_modules(), *decoder.layers, decoder.embed_tokens, decoder.norm}
+        units = {*towers, *self.unused_modules(), *self.decoder.layers, self.get_input_embeddings(), self.final_norm}
         units |= {each for tower in towers for each in tower.modules() if isinstance(each, GradientCheckpointingLayer)}
         units.add(self.get_output_embeddings())
         return {

@@ -1,8 +1,10 @@
 """Move weights between a model, sharded or not, and files with the published names, one tensor at a time."""
 
+import bisect
+import itertools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -18,6 +20,24 @@ PublishedViews = Callable[[str, Tensor], dict[str, Tensor]]
 """From a tensor and its name in memory to views of it under their names on disk."""
 
 _SHARD_BYTES = 2 * 10**9
+_PART = "@"
+
+
+def part_name(name: str, number: int) -> str:
+    """Names one of the equal runs of rows of a tensor on disk that is several tensors in memory."""
+    return f"{name}{_PART}{number}"
+
+
+def parts_by_name(names: Iterable[str]) -> dict[str, list[str]]:
+    """Each name on disk, with its parts in order. Most tensors are their own only part."""
+    parts: dict[str, list[str]] = {}
+    for name in names:
+        bisect.insort(parts.setdefault(name.partition(_PART)[0], []), name)
+    return parts
+
+
+def _published_names(state: Mapping[str, Tensor], views: PublishedViews) -> dict[str, list[str]]:
+    return {name: list(views(name, torch.empty(each.shape, device="meta"))) for name, each in state.items()}
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -37,12 +57,18 @@ def save_sharded_weights(state: Mapping[str, Tensor], views: PublishedViews, fol
         size += tensor.nbytes
 
     weight_map: dict[str, str] = {}
+    waiting: dict[str, Tensor] = {}
+    on_disk = parts_by_name(itertools.chain(*_published_names(state, views).values()))
     for number, names in enumerate(files, 1):
-        tensors: dict[str, Tensor] = {}
         for name in names:
             tensor = whole(state[name])
             if writes:
-                tensors |= {key: view.to("cpu", copy=True).contiguous() for key, view in views(name, tensor).items()}
+                waiting |= {key: view.to("cpu", copy=True).contiguous() for key, view in views(name, tensor).items()}
+        tensors = {
+            key: torch.cat([waiting.pop(part) for part in parts]) if parts[1:] else waiting.pop(key)
+            for key, parts in on_disk.items()
+            if all(part in waiting for part in parts)
+        }
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
         weight_map |= dict.fromkeys(tensors, file)
         if writes:
@@ -61,9 +87,13 @@ def load_published_weights(
     state: Mapping[str, Tensor], views: PublishedViews, source: Mapping[str, Tensor]
 ) -> tuple[list[str], list[str]]:
     """Copy what `source` has into `state`; it may be one file of several. Returns the missing and unexpected names."""
+    names, source = _published_names(state, views), dict(source)
+    for key, parts in parts_by_name(itertools.chain(*names.values())).items():
+        if parts[1:] and key in source:
+            source.update(zip(parts, whole(source.pop(key)).tensor_split(len(parts)), strict=True))
     missing, unexpected = [], set(source)
     for name, tensor in state.items():
-        published = views(name, torch.empty(tensor.shape, device="meta")).keys()
+        published = set(names[name])
         if name not in source:
             missing += [name] if published - source.keys() else []
             if not published & source.keys():

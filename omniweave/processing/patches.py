@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class PatchFormat:
     temporal_patch_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    dtype: ClassVar[torch.dtype] = torch.uint8
 
     @classmethod
     def of(cls, image_processor: Any) -> Self:
@@ -39,9 +40,14 @@ class PatchFormat:
         thinnest = -(-max(size) // _MAX_ASPECT)
         return smart_resize(max(size[0], thinnest), max(size[1], thinnest), self.token_side, min_pixels, max_pixels)
 
+    @property
+    def values_per_channel(self) -> int:
+        """In one row."""
+        return self.temporal_patch_size * self.patch_size**2
+
     def resize(self, frame: Image.Image | np.ndarray, size: tuple[int, int]) -> torch.Tensor:
-        """(3, height, width) bytes."""
-        pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1)
+        """(3, height, width), from 0 to 255."""
+        pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1).to(self.dtype)
         return transforms.resize(pixels, list(size), transforms.InterpolationMode.BICUBIC, antialias=True)
 
     def patchify(self, frames: torch.Tensor) -> torch.Tensor:
@@ -83,7 +89,7 @@ class Patches(MediaItem):
 
     @property
     def rescaling(self) -> tuple[np.ndarray, np.ndarray]:
-        per_channel = self.format.temporal_patch_size * self.format.patch_size**2
+        per_channel = self.format.values_per_channel
         mean, std = np.repeat(self.format.mean, per_channel), np.repeat(self.format.std, per_channel)
         return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
 

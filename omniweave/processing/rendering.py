@@ -22,6 +22,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation, Media
 from omniweave.processing.dialects import parse_conversation
+from omniweave.processing.patches import PatchFormat
 from omniweave.processing.sample import IGNORED, Placement, Sample
 from omniweave.processing.sources import SourceResolver
 
@@ -51,14 +52,14 @@ def write_notices(notices: dict[str, bytes], folder: str | os.PathLike[str]) -> 
 class TextEncoder:
     """Tokenizes rendered text, in which only the template's own special tokens become special ids."""
 
-    def __init__(self, tokenizer: Any, cuts: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, cuts: Sequence[str], tags: Sequence[str] = ()) -> None:
         added = tokenizer.added_tokens_decoder
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
         self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True
-        self.typed_tokens = re.compile(_any_of([*self.special_ids, "</think>"]))
+        self.typed_tokens = re.compile(_any_of([*self.special_ids, *tags, "</think>"]))
         self.boundaries = re.compile(f"({_any_of([*self.special_ids, *cuts, ANSWER, MEDIA])})")
         self._encode_repeated = functools.lru_cache(1024)(self._encode)
 
@@ -89,6 +90,7 @@ class OmniProcessor(ProcessorMixin):
 
     modalities: ClassVar[tuple[str, ...]]
     text_cuts: ClassVar[tuple[str, ...]] = ()  # text that is tokenized apart from its neighbours
+    media_tags: ClassVar[tuple[str, ...]] = ()  # what the template writes for a typed part; it counts as MEDIA
     notices: dict[str, bytes] = {}
 
     def template_messages(self, conversation: Conversation, escape: Callable[[str], str]) -> list[dict[str, Any]]:
@@ -106,17 +108,27 @@ class OmniProcessor(ProcessorMixin):
     def positions(self, length: int, media: Sequence[Placement]) -> np.ndarray:
         return np.arange(length, dtype=np.float32)[None]
 
+    def limit_image_tokens(self, tokens: int) -> None:
+        """Shrink images that would take more."""
+        size = self.image_processor.size
+        size.longest_edge = tokens * PatchFormat.of(self.image_processor).token_side ** 2
+        size.shortest_edge = min(size.shortest_edge, size.longest_edge)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return self.tokenizer.special_tokens_map
+
     @property
     def end_token(self) -> str:
         return self.tokenizer.eos_token
 
     @property
     def text_encoder(self) -> TextEncoder:
-        return _text_encoder(self.tokenizer, len(self.tokenizer.added_tokens_decoder), self.text_cuts)
+        return _text_encoder(self.tokenizer, len(self.tokenizer.added_tokens_decoder), self.text_cuts, self.media_tags)
 
     def renderer(self) -> Callable[..., Sample]:
         """`render` with its look-ups done once, for many rows."""
-        return functools.partial(self._render, self.text_encoder, self.tokenizer.special_tokens_map, self.end_token)
+        return functools.partial(self._render, self.text_encoder, self.template_variables, self.end_token)
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> Sample:
         """Token ids, labels and positions, without decoding any media."""
@@ -125,7 +137,7 @@ class OmniProcessor(ProcessorMixin):
     def _render(
         self,
         encoder: TextEncoder,
-        special_tokens: dict[str, str],
+        variables: dict[str, Any],
         end_token: str,
         conversation: Conversation,
         add_generation_prompt: bool = False,
@@ -139,8 +151,10 @@ class OmniProcessor(ProcessorMixin):
             tools=encoder.escape_json(conversation.tools) if conversation.tools else None,
             chat_template=self.chat_template,
             add_generation_prompt=add_generation_prompt,
-            **special_tokens,
+            **variables,
         )
+        for tag in self.media_tags:
+            text = text.replace(tag, MEDIA)
         answers = sum(turn.role == "assistant" for turn in conversation.turns)
         if (text.count(MEDIA), text.count(ANSWER)) != (len(media), answers):
             raise DataError("the chat template leaves out some of this conversation's turns or media")
@@ -198,5 +212,5 @@ class OmniProcessor(ProcessorMixin):
 
 
 @functools.lru_cache(4)
-def _text_encoder(tokenizer: Any, added_tokens: int, cuts: tuple[str, ...]) -> TextEncoder:
-    return TextEncoder(tokenizer, cuts)
+def _text_encoder(tokenizer: Any, added_tokens: int, cuts: tuple[str, ...], tags: tuple[str, ...]) -> TextEncoder:
+    return TextEncoder(tokenizer, cuts, tags)

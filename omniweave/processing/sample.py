@@ -35,6 +35,11 @@ class MediaItem:
         return None
 
     @property
+    def cut_seconds(self) -> float:
+        """How much of its end a limit that the user set leaves out."""
+        return 0.0
+
+    @property
     def cost(self) -> float:
         """Tower work, in units of one token of a small image."""
         return self.tokens
@@ -70,7 +75,7 @@ class DecodedItem(MediaItem):
 
     @property
     def blocks(self) -> int:
-        return self.shape[0] if len(self.shape) == 3 else 1
+        return self.shape[0] if len(self.shape) > 1 else 1
 
     def part(self, start: int, stop: int) -> Self:
         if stop - start == self.blocks:

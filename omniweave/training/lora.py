@@ -12,7 +12,7 @@ from omniweave.modeling.pretrained import OmniModel
 def lora_config(
     model: OmniModel, r: int = 16, experts: bool = True, towers: bool = False, projectors: bool = False, **kwargs: Any
 ) -> LoraConfig:
-    """A plain `LoraConfig` for the decoder's attention.
+    """A plain `LoraConfig` for the decoder's attention, and its Mamba layers if it has any.
 
     Args:
         experts: adapt the feed-forward layers too: the experts, or a dense model's MLPs.

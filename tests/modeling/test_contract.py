@@ -1,6 +1,7 @@
 """What every model must do."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import omniweave as ow
+from omniweave.modeling.weights import parts_by_name
 from tests.helpers import logits_by_sample, make_trainer, one_batch
 from tests.reference import (
     assert_same_tensors,
@@ -151,13 +153,14 @@ def test_cached_batched_generation_equals_greedy_steps_of_each_prompt(model, che
 
 def test_bfloat16_keeps_rotary_frequencies_and_stays_close(model, processor, rows):
     batch, _ = one_batch(processor, rows)
-    expected, frequencies = model(**batch).loss, model.decoder.rotary_emb.inv_freq.clone()
+    expected = model(**batch).loss
+    frequencies = {name: each.clone() for name, each in model.named_buffers() if name.endswith("inv_freq")}
     with torch.autocast("cpu", torch.bfloat16):
         mixed = model.train()(**batch).loss
     mixed.backward()
     loss = model.to(torch.bfloat16)(**batch).loss
     loss.backward()
-    assert torch.equal(model.decoder.rotary_emb.inv_freq, frequencies)
+    assert frequencies and all(torch.equal(model.get_buffer(name), each) for name, each in frequencies.items())
     torch.testing.assert_close(torch.stack([loss, mixed]), expected.expand(2), rtol=2e-2, atol=0)
     assert all(each.isfinite().all() for each in gradients(model).values())
 
@@ -178,7 +181,7 @@ def test_device_map_auto_with_and_without_offloading(model, checkpoint, processo
 def test_a_missing_or_mismatched_weight_is_an_error(checkpoint, tmp_path, fault):
     folder = shutil.copytree(checkpoint, tmp_path / "broken")
     weights = load_file(folder / "model.safetensors")
-    key = next(key for key in weights if key.endswith("layers.1.self_attn.o_proj.weight"))
+    key = next(key for key in weights if re.search(r"layers\.1\.(self_attn|mixer)\.o_proj\.weight", key))
     weights[key] = weights[key][1:].clone()
     if fault == "missing":
         del weights[key]
@@ -188,15 +191,15 @@ def test_a_missing_or_mismatched_weight_is_an_error(checkpoint, tmp_path, fault)
 
 
 @pytest.mark.parametrize("with_labels", [False, True])
-def test_placeholders_are_counted_against_features(model, processor, rows, with_labels):
+def test_placeholders_are_counted_against_features(name, model, processor, rows, with_labels):
     inputs = processor.encode(rows[-1:], add_generation_prompt=not with_labels)
     ids = inputs["input_ids"]
-    for kind in ("image", "audio", "video"):
-        if (token := getattr(processor, f"{kind}_token_id", None)) is not None:
-            short = ids.clone()
-            short[0, (ids[0] == token).nonzero()[0]] = 5
-            with pytest.raises(ow.DataError, match=f"{kind} placeholder"):
-                model(**inputs | {"input_ids": short})
+    # Nemotron Omni's videos take the image placeholder.
+    for kind in set(processor.modalities) - ({"video"} if name == "nemotron_omni" else set()):
+        short = ids.clone()
+        short[0, (ids[0] == getattr(processor, f"{kind}_token_id")).nonzero()[0]] = 5
+        with pytest.raises(ow.DataError, match=f"{kind} placeholder"):
+            model(**inputs | {"input_ids": short})
     with pytest.raises(ow.DataError, match="image placeholder"):
         model(**inputs | {"pixel_values": None})
 
@@ -207,7 +210,7 @@ def test_a_save_is_complete_and_reloads_in_a_fresh_process(model, checkpoint, tm
     assert saved.keys() == original.keys()
     assert all(torch.equal(saved[key], original[key].bfloat16()) for key in saved)
     views = {key for name, each in model.state_dict().items() for key in model.published_views(name, each)}
-    assert views == saved.keys()
+    assert parts_by_name(views).keys() == saved.keys()
     assert {"README.md", "chat_template.jinja", "processor_config.json", "tokenizer.json"} <= {
         each.name for each in tmp_path.iterdir()
     }

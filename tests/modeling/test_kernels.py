@@ -97,7 +97,7 @@ def test_a_checkpoint_replays_a_layer_without_its_attention(model, processor, ro
     monkeypatch.setattr(type(kernel), "forward", lambda *args: calls.append(1) or forward(*args))
     model.train().activation_checkpointing_enable()
     model(**one_batch(processor, rows[:1])[0]).loss.backward()
-    assert len(calls) == len(model.decoder.layers)
+    assert len(calls) == sum(name.endswith(".o_proj") for name, _ in model.decoder.named_modules())
 
 
 def test_the_cuda_arrangement_is_right_and_compiles_once(model, processor, rows, monkeypatch):

@@ -15,7 +15,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as upstre
 
 from omniweave.errors import DataError
 from omniweave.modeling.attention_kernels import Segments
-from omniweave.modeling.experts import EXPERTS_IMPLEMENTATION
+from omniweave.modeling.experts import EXPERTS_IMPLEMENTATION, can_replace_experts
 from omniweave.modeling.forward import LoraTargets
 from omniweave.modeling.kernels import specialise
 from omniweave.modeling.layers import PatchProjection
@@ -67,9 +67,7 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
 
     def __init__(self, config: transformers.Qwen3OmniMoeConfig) -> None:
         text = config.thinker_config.text_config
-        parallel = getattr(config, "distributed_config", None)
-        is_ordinary = getattr(config, "quantization_config", None) is None and getattr(parallel, "tp_size", 1) == 1
-        takes_ours = text._experts_implementation is None and text.hidden_act == "silu" and is_ordinary
+        takes_ours = can_replace_experts(config, text) and text.hidden_act == "silu"
         super().__init__(config)
         if takes_ours:
             self.decoder.config._experts_implementation = EXPERTS_IMPLEMENTATION
@@ -79,11 +77,6 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
         specialise(self.thinker.lm_head, Head)
         self._no_split_modules = set(self._no_split_modules) - {each.__name__ for each in _SUBCLASSES if each}
         self._fsdp_plan = self.sharding_plan()
-
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        """The stock check searches the source of the subclass's own file."""
-        return True
 
     @classmethod
     def published_views(cls, name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,50 @@
+"""Upstream's configuration, which also reads the published `config.json` as it is."""
+
+from typing import Any
+
+from transformers import NemotronH_Omni_Reasoning_V3_Config
+
+from omniweave.processing.nemotron_omni.parts import temporal_patch_size
+
+PUBLISHED_MODEL_TYPE = "NemotronH_Nano_Omni_Reasoning_V3"
+
+
+class NemotronOmniConfig(NemotronH_Omni_Reasoning_V3_Config):
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> Any:
+        settings, unused = super().get_config_dict(*args, **kwargs)
+        return _native(settings), unused
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        return super().from_dict(_native(config_dict), **kwargs)
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        self.video_temporal_patch_size = self.vision_config.video_temporal_patch_size or 1
+
+    def validate(self) -> None:
+        """Upstream's checks, but for the one that no checkpoint without a video embedder could pass."""
+        for check in self.__class_validators__:
+            if check.__name__ != "validate_architecture":
+                check(self)
+
+
+def _native(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the names of remote code, and of model types that only it has."""
+
+    def local(section: Any) -> Any:
+        return (
+            {key: each for key, each in section.items() if key != "auto_map"} if isinstance(section, dict) else section
+        )
+
+    settings = {key: local(value) for key, value in local(settings).items()}
+    if settings.get("model_type") == PUBLISHED_MODEL_TYPE:
+        settings["model_type"] = NemotronOmniConfig.model_type
+    for name in ("sound_config", "audio_config"):
+        if isinstance(settings.get(name), dict):
+            settings[name]["model_type"] = "parakeet_encoder"
+    if isinstance(vision := settings.get("vision_config"), dict):
+        frames = temporal_patch_size(vision)
+        vision.update(model_type="radio", video_temporal_patch_size=frames if frames > 1 else None)
+    return settings

@@ -1,0 +1,1 @@
+"""Prompts, images, video and audio for Nemotron Omni."""
