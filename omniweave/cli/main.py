@@ -10,12 +10,16 @@ from typing import Any
 from omniweave import __version__
 from omniweave.errors import OmniweaveError, SetupError
 
-VIDEO_OPTIONS = {
+MEDIA_OPTIONS = {
     "video_fps": (float, "frames sampled per second (2)"),
-    "video_min_frames": (int, "fewest frames of a video (4)"),
-    "video_max_frames": (int, "most frames of a video (768)"),
-    "video_min_tokens": (int, "fewest tokens per pair of frames (128)"),
-    "video_max_tokens": (int, "most tokens per pair of frames (768)"),
+    "video_max_frames": (int, "most frames of a video (768 for Qwen3-Omni, 128 for Nemotron Omni)"),
+    "video_min_frames": (int, "Qwen3-Omni: fewest frames of a video (4)"),
+    "video_min_tokens": (int, "Qwen3-Omni: fewest tokens per pair of frames (128)"),
+    "video_max_tokens": (int, "Qwen3-Omni: most tokens per pair of frames (768)"),
+    "video_num_frames": (int, "Nemotron Omni: sample this many frames, in place of a rate"),
+    "video_temporal_patch_size": (int, "Nemotron Omni: frames that are embedded together (the checkpoint's)"),
+    "audio_max_seconds": (float, "Nemotron Omni: cut longer clips (none is cut)"),
+    "audio_mel_bins": (int, "Nemotron Omni: mel bins, which must be the sound encoder's"),
 }
 
 
@@ -38,7 +42,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hub id or a folder")
     media = parser.add_argument_group("media, overriding the processor's saved settings")
     media.add_argument("--image_max_tokens", type=int, help="most tokens of an image")
-    for name, (kind, help) in VIDEO_OPTIONS.items():
+    for name, (kind, help) in MEDIA_OPTIONS.items():
         media.add_argument(f"--{name}", type=kind, help=help)
 
 

@@ -25,7 +25,7 @@ def write_video(path: Path, frames: np.ndarray, fps: int, sound: np.ndarray | No
     with av.open(str(path), "w") as container:
         video = container.add_stream("libx264", rate=fps, options={"preset": "veryfast"})
         assert isinstance(video, av.VideoStream)
-        video.height, video.width = frames.shape[1:3]
+        video.cctx.height, video.cctx.width = frames.shape[1:3]
         if sound is not None:
             audio = container.add_stream("aac", rate=RATE, layout="mono")
             clip = av.AudioFrame.from_ndarray(sound.astype(np.float32)[None], format="fltp", layout="mono")

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 from braceexpand import braceexpand
@@ -67,14 +68,34 @@ def read_rows(path: str) -> Iterator[tuple[str, Any]]:
         if _is_shard(path):
             yield from read_shard(path)
         elif path.lower().endswith(".parquet"):
-            batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=64)
-            rows = (drop_nulls(row) for batch in batches for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(_read_parquet(path), 1))
         else:
             with (gzip.open if path.lower().endswith(".gz") else open)(path, "rb") as file:
                 yield from _read_json(path, file)
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise DataError(f"{path}: cannot be read: {error}") from error
+
+
+def _read_parquet(path: str) -> Iterator[Any]:
+    """`datasets` stores a column of mixed types as JSON text, which only its features tell from real text."""
+    with pyarrow.parquet.ParquetFile(path) as file:
+        try:
+            features = datasets.Features.from_arrow_schema(file.schema_arrow)
+        except (ValueError, NotImplementedError):  # a column of a type that it never writes
+            features = datasets.Features()
+        stop_decoding_media(features)
+        for batch in file.iter_batches(batch_size=64):
+            yield from (drop_nulls(features.decode_example(row) if features else row) for row in batch.to_pylist())
+
+
+def stop_decoding_media(feature: Any) -> None:
+    if isinstance(feature, dict):
+        for child in feature.values():
+            stop_decoding_media(child)
+    elif hasattr(feature, "feature"):
+        stop_decoding_media(feature.feature)
+    elif hasattr(feature, "decode") and not isinstance(feature, datasets.Json):
+        feature.decode = False
 
 
 def drop_nulls(value: Any) -> Any:

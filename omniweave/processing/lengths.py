@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 import xxhash
 from filelock import FileLock
+from transformers.utils import logging
 
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation
@@ -20,11 +21,13 @@ from omniweave.processing.media import file_stamp
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import Sample
 
+logger = logging.get_logger("transformers.omniweave")
+
 # Raise when a row would be rendered differently, so that cached lengths are measured again.
-_RENDERING_VERSION = 1
+_RENDERING_VERSION = 2
 _ROWS_PER_PROCESS = 2000
 _KINDS = ("image", "audio", "video")
-_NUMBERS = ("tokens", "label_tokens", "opening", *_KINDS)
+_NUMBERS = ("tokens", "label_tokens", "opening", "cut_clips", *_KINDS)
 _FEATURES = datasets.Features(
     {
         **dict.fromkeys((*_NUMBERS, "stamp"), datasets.Value("int64")),
@@ -74,8 +77,14 @@ def measure(rows: Rows, processor: OmniProcessor, num_proc: int | None = None) -
     numbers = {name: columns[name].to_numpy() for name in _NUMBERS}
     bad = np.flatnonzero(columns["problem"].is_valid().to_numpy()).tolist()
     problems = {index: f"{columns['origin'][index]}: {columns['problem'][index]}" for index in bad}
+    if cut := int(numbers["cut_clips"].sum()):
+        report_cut_clips(cut)
     media_tokens = {kind: numbers[kind] for kind in _KINDS}
     return Lengths(numbers["tokens"], numbers["label_tokens"], media_tokens, numbers["opening"], problems, table)
+
+
+def report_cut_clips(count: int) -> None:
+    logger.warning(f"Cut {count} audio clip(s) at audio_max_seconds")
 
 
 def _measure_rows(
@@ -103,6 +112,7 @@ def measure_row(render: Callable[[Conversation], Sample], conversation: Conversa
     for placed in sample.media:
         kind = "audio" if placed.item.tower == "audio" else "video" if placed.seconds_per_grid else "image"
         counts[kind] += placed.item.tokens
+        counts["cut_clips"] += placed.item.cut_seconds > 0
     if sample.media:
         opening = xxhash.xxh3_64(sample.input_ids[: sample.media[0].where[-1]].tobytes())
         for source in conversation.media[0].sources():

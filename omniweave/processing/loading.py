@@ -15,13 +15,13 @@ from filelock import FileLock
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation
 from omniweave.processing.dialects import PROBLEM, parse_row
-from omniweave.processing.files import drop_nulls, file_identity, find_files, read_rows
+from omniweave.processing.files import drop_nulls, file_identity, find_files, read_rows, stop_decoding_media
 from omniweave.processing.sources import Fetch, SourceResolver
 from omniweave.processing.streams import ConversationStream
 from omniweave.processing.urls import download, download_once
 
 # Raise when a row would be stored differently, so that cached datasets are made again.
-_ROW_VERSION = 1
+_ROW_VERSION = 2
 _TEXT = datasets.Value("string")
 _SOURCE = {"path": _TEXT, "bytes": datasets.Value("large_binary")}
 _PART = {
@@ -90,9 +90,14 @@ def _problems(dataset: datasets.Dataset) -> list[str]:
 
 def raise_for_bad_rows(problems: Sequence[str], to_skip: str) -> None:
     if problems:
-        more = [f"and {len(problems) - _LISTED_PROBLEMS} more"] if len(problems) > _LISTED_PROBLEMS else []
-        lines = "\n  ".join([*problems[:_LISTED_PROBLEMS], *more])
-        raise DataError(f"{len(problems)} bad row(s):\n  {lines}\nFix them, or {to_skip} to go on without them.")
+        raise DataError(
+            f"{len(problems)} bad row(s):{listing(problems)}\nFix them, or {to_skip} to go on without them."
+        )
+
+
+def listing(problems: Sequence[str]) -> str:
+    more = [f"and {len(problems) - _LISTED_PROBLEMS} more"] if len(problems) > _LISTED_PROBLEMS else []
+    return "\n  ".join(["", *problems[:_LISTED_PROBLEMS], *more])
 
 
 def _load_files(files: list[str], fetch: Fetch | None) -> datasets.Dataset:
@@ -149,7 +154,7 @@ class Rows:
         self.is_arrow = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
         if self.is_arrow:
             dataset = dataset.with_format(None)  # a copy, whose media columns are left undecoded
-            _stop_decoding(dataset.info.features)
+            stop_decoding_media(dataset.info.features)
         self.dataset = dataset
         self.resolver = SourceResolver(os.getcwd(), fetch)
 
@@ -189,13 +194,3 @@ class Rows:
             **options,
         )
         return mapped.with_format(None)
-
-
-def _stop_decoding(feature: Any) -> None:
-    if isinstance(feature, dict):
-        for child in feature.values():
-            _stop_decoding(child)
-    elif isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
-        feature.decode = False
-    elif hasattr(feature, "feature"):
-        _stop_decoding(feature.feature)

@@ -147,16 +147,16 @@ def audio_header(source: Source) -> AudioHeader | None:
         if not container.streams.audio:
             return None
         stream = container.streams.audio[0]
-        if stream.codec_context is None or not stream.rate:
+        if stream.cctx is None or not stream.cctx.rate:
             raise DataError("its audio codec is unknown")
         if stream.duration and container.format.name in ("wav", "flac"):
-            samples = round(stream.duration * stream.time_base * stream.rate)
+            samples = round(stream.duration * stream.time_base * stream.cctx.rate)
         else:
             samples = _count_packet_samples(container, stream)
-        _check_seconds(samples / stream.rate)
+        _check_seconds(samples / stream.cctx.rate)
         if samples <= 0:
             raise DataError("it holds no sound")
-        return AudioHeader(samples, stream.rate)
+        return AudioHeader(samples, stream.cctx.rate)
 
 
 def _count_packet_samples(container: Any, stream: Any) -> int:
@@ -166,7 +166,7 @@ def _count_packet_samples(container: Any, stream: Any) -> int:
         duration += packet.duration or 0
         if packet.has_sidedata("skip_samples"):
             padding += sum(struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples"))))
-    return round(duration * stream.time_base * stream.rate) - padding
+    return round(duration * stream.time_base * stream.cctx.rate) - padding
 
 
 def require_audio_header(source: Source) -> AudioHeader:
@@ -248,10 +248,10 @@ class VideoHeader:
 def video_header(source: Source) -> VideoHeader:
     """Frames are counted from the packets, since containers overstate them. One is decoded for the rotation."""
     with _container(source, "video") as container:
-        if not container.streams.video or container.streams.video[0].codec_context is None:
+        if not container.streams.video or container.streams.video[0].cctx is None:
             raise DataError("it has no video stream that can be decoded")
         stream = container.streams.video[0]
-        _check_pixels(stream.height, stream.width)
+        _check_pixels(stream.cctx.height, stream.cctx.width)
         _check_seconds((container.duration or 0) / av.time_base)
         first, packets = None, []
         for packet in container.demux(stream):
@@ -273,8 +273,9 @@ def video_header(source: Source) -> VideoHeader:
             # Only these containers store presentation times and an index to seek by.
             keyframes = keyframes if any(name in container.format.name for name in ("mp4", "matroska")) else ()
         _check_seconds(seconds)
+        width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))  # a DVD's pixels are not square
     turns = round(first.rotation / 90) % 4
-    size = (first.width, first.height) if turns % 2 else (first.height, first.width)
+    size = (width, first.height) if turns % 2 else (first.height, width)
     return VideoHeader(size, turns, timestamps, keyframes, seconds)
 
 
@@ -288,7 +289,7 @@ def decode_frames(source: Source, numbers: Sequence[int]) -> Iterator[np.ndarray
         def frames() -> Iterator[av.VideoFrame]:
             for packet in container.demux(stream):
                 needed = not header.keyframes or packet.pts is None or packet.pts in wanted_stamps
-                stream.codec_context.skip_frame = "DEFAULT" if needed else "NONREF"
+                stream.cctx.skip_frame = "DEFAULT" if needed else "NONREF"
                 yield from packet.decode()
 
         # PyAV's shared reformatter keeps threads, and a forked loader worker would wait for them forever.

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import re
+import unicodedata
 import urllib.request
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class SourceResolver:
             raise DataError(f"{text!r} is not a file name")
         scheme = _SCHEME.match(text)
         if scheme is None:
-            return os.path.abspath(os.path.join(self.folder, os.path.expanduser(text)))
+            return self._find(os.path.expanduser(text))
         if scheme[1].lower() == "file":
             return self._resolve_text(urllib.request.url2pathname(text[scheme.end() :]))
         if scheme[1].lower() not in ("http", "https"):
@@ -68,6 +69,13 @@ class SourceResolver:
         if self.fetch is None:
             raise DataError(f"{text} is a URL, and URLs in a dataset are fetched only with allow_urls")
         return self.fetch(text)
+
+    def _find(self, name: str) -> str:
+        """Windows writes backslashes, and macOS stores Korean and accented names decomposed."""
+        slashed = name.replace("\\", "/")
+        spellings = dict.fromkeys([name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))])
+        paths = [os.path.abspath(os.path.join(self.folder, each)) for each in spellings]
+        return next(filter(os.path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 
 def _decode_base64(text: str) -> bytes:

@@ -13,7 +13,7 @@ from datasets.distributed import split_dataset_by_node
 from omniweave.errors import DataError
 from omniweave.processing.conversation import Conversation
 from omniweave.processing.dialects import parse_row
-from omniweave.processing.files import drop_nulls, read_rows
+from omniweave.processing.files import drop_nulls, read_rows, stop_decoding_media
 from omniweave.processing.sources import Fetch, SourceResolver
 
 Place = tuple[int, int]
@@ -54,7 +54,8 @@ class ConversationStream:
     def _row_part(self, reader: int, readers: int, seed: tuple[int, int] | None) -> _Part:
         rows, name = self.rows, "row {} of the stream"
         if isinstance(rows, datasets.IterableDataset):
-            rows = (rows.decode(False) if rows.features else rows).with_format(None)
+            rows = rows.with_format(None)  # a copy
+            stop_decoding_media(rows.features)
             if readers > 1 and rows.num_shards % readers == 0:
                 rows, name = split_dataset_by_node(rows, reader, readers), f"row {{}} of share {reader + 1}"
                 reader, readers = 0, 1

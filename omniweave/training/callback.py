@@ -18,7 +18,7 @@ from omniweave.modeling.context_parallel import context_group
 from omniweave.modeling.lockstep import host_group
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.processing.lengths import measure
-from omniweave.processing.loading import Rows, is_stream, load_conversations, raise_for_bad_rows
+from omniweave.processing.loading import Rows, is_stream, listing, load_conversations, raise_for_bad_rows
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import IGNORED
 from omniweave.processing.streams import ConversationStream
@@ -91,7 +91,7 @@ class PackingCallback(TrainerCallback):
         if not self.collate.skip_bad_rows:
             raise_for_bad_rows(packs.problems, "set skip_bad_rows")
         elif packs.problems:
-            logger.warning("\n  ".join([f"Skipped {len(packs.problems)} of {len(rows)} rows:", *packs.problems[:20]]))
+            logger.warning(f"Skipped {len(packs.problems)} of {len(rows)} rows:{listing(packs.problems)}")
         if not packs.count:
             raise DataError("no row of the dataset can be used")
         return packs

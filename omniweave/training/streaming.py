@@ -6,7 +6,7 @@ decode them. Before every optimizer step the ranks tell each other what they hav
 """
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ from transformers.utils import logging
 from omniweave.errors import DataError, SetupError
 from omniweave.modeling.batch import Step
 from omniweave.modeling.context_parallel import padded_lengths
-from omniweave.processing.lengths import measure_row
+from omniweave.processing.conversation import Conversation
+from omniweave.processing.lengths import measure_row, report_cut_clips
 from omniweave.processing.packing import plan_packs
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.streams import ConversationStream, Place
@@ -40,9 +41,16 @@ class Position(NamedTuple):
     packs: int = 0
 
 
+class _Row(NamedTuple):
+    planned: PlannedRow
+    length: int  # with the padding of context parallelism
+    counts: dict[str, int]
+    after: Place
+
+
 class _Pack(NamedTuple):
     rows: list[PlannedRow]
-    labels: int
+    counts: Counter[str]  # the sums of its rows', and its "samples"
     after: Position
 
 
@@ -86,19 +94,21 @@ class PackStream(Dataset[Slot]):
         place: Place = start.part, start.row
         rows = self._usable(self.stream.read(group, groups, None if seed is None else (seed, epoch), place))
         for buffer in self._buffers(rows):
-            planned, lengths, labels, openings, places = zip(*buffer, strict=True)
+            if cut := sum(row.counts["cut_clips"] for row in buffer):
+                report_cut_clips(cut)
             shares = self.share_prefixes and self.deal.cp_size == 1
-            plan = plan_packs(np.array(lengths), self.max_length, self.seed, np.array(openings) if shares else None)
+            openings = np.array([row.counts["opening"] for row in buffer]) if shares else None
+            plan = plan_packs(np.array([row.length for row in buffer]), self.max_length, self.seed, openings)
             order = np.arange(len(plan))
             if seed is not None:
                 np.random.default_rng((seed, epoch, group, *place)).shuffle(order)
             for count, number in enumerate(order[taken:].tolist(), taken + 1):
-                indices = plan[number].tolist()
-                own_labels = sum(labels[index] for index in indices)
-                yield _Pack([planned[index] for index in indices], own_labels, Position(epoch, *place, count))
-            place, taken = places[-1], 0
+                own = [buffer[index] for index in plan[number]]
+                counts = sum((Counter(row.counts) for row in own), Counter(samples=len(own)))
+                yield _Pack([row.planned for row in own], counts, Position(epoch, *place, count))
+            place, taken = buffer[-1].after, 0
 
-    def _usable(self, rows: Iterator[tuple[Place, str, Any]]) -> Iterator[tuple[PlannedRow, int, int, int, Place]]:
+    def _usable(self, rows: Iterator[tuple[Place, str, Any]]) -> Iterator[_Row]:
         render = self.processor.renderer()
         for place, origin, conversation in rows:
             try:
@@ -112,22 +122,21 @@ class PackStream(Dataset[Slot]):
                 self.skipped += 1
                 logger.warning(f"Skipped {origin}: {error} ({self.skipped} so far)")
                 continue
-            row = PlannedRow(origin, conversation, counts["tokens"])
-            yield row, length, counts["label_tokens"], counts["opening"], place
+            yield _Row(PlannedRow(origin, conversation, counts["tokens"]), length, counts, place)
 
-    def _buffers(self, rows: Iterator[Any]) -> Iterator[list[Any]]:
+    def _buffers(self, rows: Iterator[_Row]) -> Iterator[list[_Row]]:
         """Each stands alone, so that a run can resume from its start. A little room is left, since rows never fill
         their packs to the last token, and the excess would make a nearly empty pack."""
-        buffer: list[Any] = []
+        buffer: list[_Row] = []
         tokens = size = 0
-        for entry in rows:
-            row, length = entry[:2]
-            if buffer and (tokens + length > (self.buffer_packs - 0.25) * self.max_length or size > _BUFFER_BYTES):
+        for row in rows:
+            if buffer and (tokens + row.length > (self.buffer_packs - 0.25) * self.max_length or size > _BUFFER_BYTES):
                 yield buffer
                 buffer, tokens, size = [], 0, 0
-            buffer.append(entry)
-            tokens += length
-            size += sum(len(each) for medium in row.conversation.media for each in medium.sources())
+            buffer.append(row)
+            tokens += row.length
+            assert isinstance(row.planned.conversation, Conversation)
+            size += sum(len(each) for medium in row.planned.conversation.media for each in medium.sources())
         if buffer:
             yield buffer
 
@@ -191,16 +200,14 @@ class StreamSampler(Sampler[Any]):
             except DataError as error:
                 own, problem = [], str(error)
             position = own[-1].after if own else position
-            notes: list[Any] = [
-                (sum(pack.labels for pack in own), sum(len(pack.rows) for pack in own), position, problem)
-            ]
+            notes: list[Any] = [(sum((pack.counts for pack in own), Counter[str]()), position, problem)]
             if self.group is not None:
                 dist.all_gather_object(notes := notes * self.world, notes[0], self.group)
             if problems := [note[-1] for note in notes if note[-1]]:
                 raise DataError("\n".join(dict.fromkeys(problems)))
-            labels, samples, after, _ = zip(*notes[:: deal.cp_size], strict=True)
-            if not any(samples):
+            counts, after, _ = zip(*notes[:: deal.cp_size], strict=True)
+            if not (total := sum(counts, Counter[str]())):
                 return
-            step = Step(sum(labels), sum(labels) / sum(samples), in_lockstep=self.world > 1)
+            step = Step(total["label_tokens"], total["label_tokens"] / total["samples"], in_lockstep=self.world > 1)
             slots = [Slot(pack.rows, hash(pack.after), cp_rank, step) for pack in own]
             yield slots + [Slot(None, -1, cp_rank, step)] * (count - len(own)), list(after)

@@ -17,7 +17,9 @@ def members_of(row, protocol=4):
             members["mp4s"] = pickle.dumps([[Path(each).read_bytes() for each in video]], protocol)
         else:
             members["mp4"] = Path(video).read_bytes()
-    return members | {"wav": Path(each).read_bytes() for each in row.get("audios", [])}
+    for clip in row.get("audios", []):
+        members["wav"] = Path(clip).read_bytes()
+    return members
 
 
 def write_tar(path, files):

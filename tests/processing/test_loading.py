@@ -1,15 +1,19 @@
 import base64
 import gzip
 import json
+import unicodedata
 
 import datasets
+import pyarrow
 import pytest
+from datasets.io.json import JsonDatasetReader
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import omniweave as ow
 from omniweave.processing.conversation import Media
+from omniweave.processing.files import read_rows
 from omniweave.processing.loading import Rows
 from tests.builders import chat, write_jsonl
 
@@ -42,6 +46,92 @@ def test_every_file_form_gives_the_same_rows_with_paths_beside_it(tmp_path, file
     loaded = conversations(tmp_path / file)
     assert loaded == conversations(write_jsonl(tmp_path / "clean.jsonl", ROWS))
     assert loaded[0].turns[0].parts == (Media("image", str(tmp_path / "사진 1.png")), "뭐죠?")
+
+
+def test_a_large_json_array_is_read_in_pieces(tmp_path):
+    rows = [chat(f"{number} é" * (1 + number % 900), "A", id=number * 1.5, ok=None) for number in range(1500)]
+    (path := tmp_path / "data.json").write_text(text := json.dumps(rows, indent=1))
+    assert len(text) > 5 * 2**20
+    assert [row for _, row in read_rows(str(path))] == rows
+    path.write_text(text.replace('"id": 2100.0', '"id": oops'))
+    line = text[: text.index('"id": 2100.0')].count("\n") + 1
+    with pytest.raises(ow.DataError, match=f"broken JSON at line {line}:"):
+        ow.load_conversations(path)
+
+
+@pytest.mark.parametrize("route", ["dataset", "parquet", "datasets json", "datasets stream"])
+def test_rows_that_mix_strings_parts_and_tools_survive_arrow(tmp_path, route):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"city": "서울"}}}
+    rows = [
+        chat('"Quoted"', "42"),
+        chat([{"type": "image", "image": "/a.png"}, {"type": "text", "text": "Q"}], "A"),
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [call]}]},
+    ]
+    path, expected = write_jsonl(tmp_path / "data.jsonl", rows), conversations(rows)
+    if route == "datasets stream":
+        stream = ow.load_conversations(JsonDatasetReader(path, streaming=True).read())
+        assert [each for _, _, each in stream.read()] == expected
+        return
+    table = (
+        datasets.Dataset.from_json(path)
+        if "json" in route
+        else datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    )
+    table.to_parquet(tmp_path / "data.parquet")
+    assert conversations(tmp_path / "data.parquet" if route == "parquet" else table) == expected
+
+
+def test_tools_agree_across_dialects():
+    tool, call = {"name": "f", "parameters": {"type": "object"}}, {"name": "f", "arguments": {"city": "서울"}}
+    openai = [
+        {"role": "developer", "content": "S"},
+        {"role": "user", "content": "Q"},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"id": "1", "function": call | {"arguments": json.dumps(call["arguments"])}}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "rain"},
+        {"role": "assistant", "content": "Wet.", "reasoning_content": "So."},
+    ]
+    texts = "Q", json.dumps(call), "rain", "<think>\nSo.\n</think>\n\nWet."
+    sharegpt = zip(("human", "function_call", "observation", "gpt"), texts, strict=True)
+    swift = zip(("user", "tool_call", "tool_response", "assistant"), texts, strict=True)
+    rows = [
+        {"messages": openai, "tools": [{"type": "function", "function": tool}]},
+        {
+            "conversations": [{"from": role, "value": text} for role, text in sharegpt],
+            "system": "S",
+            "tools": json.dumps([tool]),
+        },
+        {
+            "messages": [openai[0], *({"role": role, "content": text} for role, text in swift)],
+            "tools": [json.dumps(tool)],
+        },
+    ]
+    assert len({repr(each) for each in conversations(rows)}) == 1
+
+
+def test_file_names_as_windows_and_macos_spell_them(tmp_path):
+    (tmp_path / "imgs").mkdir()
+    (image := tmp_path / "imgs" / unicodedata.normalize("NFD", "사진 é.png")).touch()
+    data = write_jsonl(tmp_path / "data.jsonl", [chat("<image>", "A", images=["imgs\\사진 é.png"])])
+    assert conversations(data)[0].media == [Media("image", str(image))]
+
+
+def test_a_video_column(qwen_processor, media):
+    row = chat("<video>Q", "A", videos=[str(media / "silent.mp4")])
+    table = datasets.Dataset.from_dict(
+        {
+            "messages": [row["messages"]],
+            "video": pyarrow.array([{"bytes": (media / "silent.mp4").read_bytes(), "path": None}]),
+        }
+    )
+    table.info.features["video"] = datasets.Video()
+    assert (
+        ow.PackingCallback(qwen_processor).pack(table).tokens
+        == qwen_processor.encode([row], False)["input_ids"].numel()
+    )
 
 
 def test_several_files_a_glob_and_an_edited_file(tmp_path):
