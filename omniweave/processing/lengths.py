@@ -102,12 +102,16 @@ def _measure_rows(
         yield {**numbers, "stamp": _stamp(files), "files": files, "origin": origin, "problem": problem}
 
 
-def measure_row(render: Callable[[Conversation], Sample], conversation: Conversation | DataError) -> dict[str, int]:
+def render_for_training(render: Callable[[Conversation], Sample], conversation: Conversation | DataError) -> Sample:
     if isinstance(conversation, DataError):
         raise conversation
     if not any(turn.role == "assistant" for turn in conversation.turns):
         raise DataError("there is no assistant turn to learn from")
-    sample = render(conversation)
+    return render(conversation)
+
+
+def measure_row(render: Callable[[Conversation], Sample], conversation: Any) -> dict[str, int]:
+    sample = render_for_training(render, conversation)
     counts = dict.fromkeys(_NUMBERS, 0) | {"tokens": len(sample), "label_tokens": sample.label_count}
     for placed in sample.media:
         kind = "audio" if placed.item.tower == "audio" else "video" if placed.seconds_per_grid else "image"

@@ -22,9 +22,9 @@ from omniweave.processing.dialects import AUDIO_NEEDS_NO_TAG, from_json
 from omniweave.processing.media import byte_range
 
 _META = ".nv-meta"
-_PICKLED = ("jpgs", "mp4s", "videos")
+_TEXTS, _PICKLED = ("json", "txt"), ("jpgs", "mp4s", "videos")
 # The endings of each field's members, where no field map names them.
-_ENDINGS = {
+FIELDS = {
     "conversation": ("json",),
     "tools": ("tools.json",),
     "imgs": ("jpgs", "jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff"),
@@ -122,15 +122,28 @@ def _index(path: str, file: BinaryIO) -> dict[str, dict[str, tuple[int, int]]]:
     return samples
 
 
+def row_of_members(members: Mapping[str, bytes]) -> dict[str, Any]:
+    """A sample that another loader has read, from the content of its members by suffix."""
+    return chatml_row(**_fields(list(members), None, lambda suffix: _decode(suffix, members[suffix])))
+
+
+def _ending(suffix: str) -> str:
+    return suffix.lower().rpartition(".")[2]
+
+
+def _decode(suffix: str, content: bytes, convert: Callable[[bytes], Source] = bytes) -> Any:
+    if _ending(suffix) in _PICKLED:
+        return _unpickle_media(content, convert)
+    return from_json(content, f"its .{suffix}") if _ending(suffix) in _TEXTS else content
+
+
 def _read_member(path: str, file: BinaryIO, members: dict[str, tuple[int, int]], suffix: str) -> Any:
-    (offset, size), ending = members[suffix], suffix.lower().rpartition(".")[2]
-    if ending not in ("json", "txt", *_PICKLED):
+    offset, size = members[suffix]
+    if _ending(suffix) not in _TEXTS + _PICKLED:
         return byte_range(path, offset, size)
     if size > MAX_ROW_BYTES:
         raise DataError(f"its .{suffix} is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
     content = os.pread(file.fileno(), size, offset)
-    if ending not in _PICKLED:
-        return from_json(content, f"its .{suffix}")
     searched = 0
 
     def by_place(medium: bytes) -> Source:
@@ -140,18 +153,18 @@ def _read_member(path: str, file: BinaryIO, members: dict[str, tuple[int, int]],
         searched = start + len(medium)
         return byte_range(path, offset + start, len(medium))
 
-    return unpickle_media(content, functools.cache(by_place))
+    return _decode(suffix, content, functools.cache(by_place))
 
 
 def _fields(suffixes: list[str], field_map: Mapping[str, str] | None, read: Callable[[str], Any]) -> dict[str, Any]:
     if field_map is not None:
-        return {name: _mapped(str(field_map[name]), suffixes, read) for name in _ENDINGS if name in field_map}
+        return {name: _mapped(str(field_map[name]), suffixes, read) for name in FIELDS if name in field_map}
     fields: dict[str, Any] = {}
     for suffix in sorted(suffixes, key=lambda each: re.sub(r"\d+", lambda number: number[0].zfill(9), each)):
-        for name, endings in _ENDINGS.items():
+        for name, endings in FIELDS.items():
             if name in ("conversation", "tools") and suffix.lower() in endings:
                 fields[name] = read(suffix)
-            elif name not in ("conversation", "tools") and suffix.lower().rpartition(".")[2] in endings:
+            elif name not in ("conversation", "tools") and _ending(suffix) in endings:
                 fields.setdefault(name, []).extend(_listed(read(suffix)))
     return fields
 
@@ -195,7 +208,7 @@ class _ListUnpickler(pickle._Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and nothing that a pickle names is ever loaded")
 
 
-def unpickle_media(content: bytes, convert: Callable[[bytes], Source] = bytes) -> list[Any]:
+def _unpickle_media(content: bytes, convert: Callable[[bytes], Source]) -> list[Any]:
     """A pickled list of encoded images, or of lists of them."""
     try:
         entries = _ListUnpickler(io.BytesIO(content)).load()
