@@ -15,7 +15,7 @@ test-megatron: .venv/installed $(ORACLES)/megatron/installed
 	$(BIN)/pytest tests/conversion/test_megatron_core.py
 
 test-bridge: .venv/installed $(ORACLES)/bridge/installed
-	$(BIN)/pytest -m bridge tests/conversion/test_megatron_bridge.py
+	$(BIN)/pytest -m bridge
 
 test-vllm: .venv/installed $(ORACLES)/vllm/installed
 	$(BIN)/pytest -m vllm tests/conversion/test_vllm.py
