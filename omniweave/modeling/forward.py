@@ -35,6 +35,9 @@ class LoraTargets:
     experts: tuple[str, ...]  # the ends of the names of stacked expert parameters
     towers: str  # linear layers, those of the projectors included
     projectors: str  # whole modules
+    talker: str | None = None  # in a model that speaks: its attention, and the layers into and out of it
+    talker_mlp: str | None = None
+    voices: str | None = None  # the module that holds a row for each voice
 
 
 class PackedForward:

@@ -23,6 +23,7 @@ from omniweave.modeling.loss import Head
 from omniweave.modeling.padded import UNPLACED, unpad, vision_items
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.modeling.qwen3_omni import layers
+from omniweave.modeling.qwen3_omni.speech.speaking import Speaking
 from omniweave.modeling.towers import Tower
 from omniweave.processing.qwen3_omni.mel import audio_tokens
 from omniweave.processing.qwen3_omni.positions import mrope_positions
@@ -41,9 +42,10 @@ _SUBCLASSES = {
     )
 }
 _DECODER = r"thinker\.model\.language_model\.layers\.\d+"
+_TALKER = r"talker(\.code_predictor)?\.model\.layers\.\d+"
 
 
-class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForConditionalGeneration):
+class Qwen3OmniForConditionalGeneration(Speaking, OmniModel, transformers.Qwen3OmniMoeForConditionalGeneration):
     config: transformers.Qwen3OmniMoeConfig
     config_class = transformers.Qwen3OmniMoeConfig
     processor_class = Qwen3OmniProcessor
@@ -57,6 +59,10 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
         r"|visual\.merger(_list\.\d+)?\.mlp\.[02]"
         r"|audio_tower\.(layers\.\d+\.(self_attn\.(q|k|v|out)_proj|fc[12])|proj[12]))",
         projectors=r"thinker\.model\.(visual\.merger(_list\.\d+)?|audio_tower\.proj[12])",
+        talker=rf"{_TALKER}\.self_attn\.[qkvo]_proj"
+        r"|talker\.((text|hidden)_projection\.linear_fc[12]|codec_head|code_predictor\.lm_head\.\d+)",
+        talker_mlp=rf"{_TALKER}\.mlp(\.shared_expert)?\.(gate|up|down)_proj",
+        voices=r"talker\.model\.codec_embedding",
     )
     _no_split_modules: Any = [
         *upstream.Qwen3OmniMoePreTrainedModel._no_split_modules,
@@ -211,16 +217,6 @@ class Qwen3OmniForConditionalGeneration(OmniModel, transformers.Qwen3OmniMoeForC
         """The thinker's logits or loss, for a packed batch or for the processor's padded one."""
         named = {name: value for name, value in locals().items() if name not in ("self", "kwargs")}
         return self.dispatch(named | kwargs)
-
-    def generate_text(self, **kwargs: Any) -> Any:
-        return self.generate(**kwargs, return_audio=False)
-
-    def generate(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        """As upstream's, with the checkpoint's own end token, right positions, and `max_new_tokens` honoured."""
-        defaults = {"thinker_eos_token_id": kwargs.pop("eos_token_id", self.config.im_end_token_id)}
-        if (limit := kwargs.pop("max_new_tokens", None)) is not None:
-            defaults["thinker_max_new_tokens"] = limit
-        return super().generate(**self._with_positions(defaults | kwargs | {"input_ids": input_ids}))
 
 
 # A subclass outside transformers is given no conversion of its own, and would keep random experts.
