@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/omniweave demo
 
 test: .venv/installed $(ORACLES)/megatron/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-megatron: .venv/installed $(ORACLES)/megatron/installed
 	$(BIN)/pytest tests/conversion/test_megatron_core.py
