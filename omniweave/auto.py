@@ -7,11 +7,12 @@ from typing import Any
 
 from peft import PeftConfig, PeftModel
 from transformers import PreTrainedConfig
-from transformers.utils import CONFIG_NAME, PROCESSOR_NAME, cached_file, find_adapter_config_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PROCESSOR_NAME, cached_file, find_adapter_config_file
 
 from omniweave import modeling
 from omniweave.errors import SetupError
 from omniweave.modeling.pretrained import OmniModel
+from omniweave.modeling.voice import VoiceLoraConfig
 from omniweave.processing.rendering import HUB_OPTIONS
 
 # Every folder under `modeling` is a model.
@@ -93,7 +94,10 @@ class AutoOmniProcessor:
 
 def load_adapter(model: Any, path: Location, **kwargs: Any) -> PeftModel:
     """`PeftModel.from_pretrained`, but an adapter that does not fit the model is an error rather than a warning."""
-    config = PeftConfig.from_pretrained(os.fspath(path), **kwargs)
+    settings = PeftConfig.from_json_file(cached_file(path, ADAPTER_CONFIG_NAME, **_hub_options(kwargs)))
+    if voices := settings.get("speaker_id"):
+        model.name_voices(voices)
+    config = VoiceLoraConfig(**settings) if voices else PeftConfig.from_pretrained(os.fspath(path), **kwargs)
     config.inference_mode = True
     adapted = PeftModel(model, config)
     result = adapted.load_adapter(os.fspath(path), "default", **kwargs)

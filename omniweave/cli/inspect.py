@@ -53,6 +53,7 @@ def _report(packs: PackedDataset) -> dict[str, Any]:
         "samples": len(used),
         "tokens": packs.tokens,
         "label_tokens": int(lengths.label_tokens[used].sum()),
+        **({"speech_labels": frames} if (frames := packs.speech_labels(slice(None))) else {}),
         "packs": packs.count,
         "max_length": packs.max_length,
         "fill": round(packs.fill, 4),
@@ -72,6 +73,8 @@ def _report(packs: PackedDataset) -> dict[str, Any]:
 
 def _print_report(report: dict[str, Any]) -> None:
     print("{samples:,} samples, {tokens:,} tokens, {label_tokens:,} of them labelled".format(**report))
+    if "speech_labels" in report:
+        print("{speech_labels:,} frames and ends of speech, each taking a token's room".format(**report))
     print("{packs:,} packs of up to {max_length:,} tokens, {fill:.1%} full\n".format(**report))
     print(" " * 6 + "".join(f"{name:>12}" for name in ("samples", "tokens", "median", "longest")))
     for kind, figures in report["lengths"].items():

@@ -22,6 +22,8 @@ MEDIA_OPTIONS = {
     "audio_mel_bins": (int, "Nemotron Omni: mel bins, which must be the sound encoder's"),
 }
 
+TUNABLE = ("thinker", "talker", "both")
+
 
 def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
@@ -89,6 +91,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("--tower_cache_gb", type=float, default=50, help="its size limit (%(default)s)")
     train.add_argument("--resume_from_checkpoint", nargs="?", const=True, help="a folder; alone, the last checkpoint")
     _switch(train, "--overwrite_output_dir", "replace an earlier run in output_dir")
+    speech = train.add_argument_group("speech, on assistant turns")
+    speech.add_argument("--tune", choices=TUNABLE, help="both if the data has speech, and otherwise the thinker")
+    speech.add_argument("--speech_weight", type=float, help="of its loss beside the text's (1)")
+    speech.add_argument("--speech_encoder", help="a Mimi checkpoint that turns clips into codes (kyutai/mimi)")
+    speech.add_argument("--new_voice", nargs="+", metavar="NAME", help="voices to add to the model")
+    speech.add_argument("--voice_like", metavar="NAME", help="the voice that new ones start from (ethan)")
+    speech.add_argument("--speaker", help="of speech that names none: the first new voice, or else ethan")
 
     generate = command("generate", "Stream a reply.")
     _add_model_options(generate)
@@ -104,6 +113,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     generate.add_argument("--max_new_tokens", type=int, default=512, help="(%(default)s)")
     generate.add_argument("--temperature", type=float, default=0, help="0 is greedy (%(default)s)")
     generate.add_argument("--seed", type=int, default=0, help="for sampling (%(default)s)")
+    generate.add_argument("--speak", metavar="OUT.wav", help="also write the reply as speech")
+    generate.add_argument("--speaker", help="the voice to speak in (ethan)")
+
+    check = command("check-codec", "Check that a model's code2wav decodes what the speech encoder makes of a clip.")
+    check.add_argument("--model", required=True, help="a Hub id or a folder; only code2wav is loaded")
+    check.add_argument("--audio", required=True, metavar="FILE", help="a few seconds of clear speech")
+    check.add_argument("--speech_encoder", help="a Mimi checkpoint (kyutai/mimi)")
+    check.add_argument("--output_dir", help="keep the decoded clip and the control here, to listen to")
 
     convert = command("convert", "Convert a model or an adapter between Hugging Face, Megatron and vLLM layouts.")
     convert.add_argument("source", help="a folder or a Hub id; its layout is recognised")
@@ -160,7 +177,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        importlib.import_module(f"omniweave.cli.{options.command}").run(options)
+        importlib.import_module(f"omniweave.cli.{options.command.replace('-', '_')}").run(options)
     except (OmniweaveError, OSError) as error:
         # A loader worker's error arrives wrapped in that worker's traceback.
         sys.exit(f"omniweave: {str(error).rpartition(f'{type(error).__name__}: ')[2].strip()}")

@@ -17,12 +17,14 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from omniweave.auto import AutoOmniModel
 from omniweave.cli.common import has_fast_bfloat16, load_processor
+from omniweave.cli.main import TUNABLE
 from omniweave.errors import DataError, SetupError
 from omniweave.processing.loading import load_conversations
 from omniweave.training import checks
 from omniweave.training.callback import PackingCallback
 from omniweave.training.checkpoints import set_aside_unfinished
 from omniweave.training.lora import freeze_towers, lora_config
+from omniweave.training.packs import PackedDataset
 from omniweave.training.schedule import world_size
 
 _RUN_FILES = ("checkpoint-*", "config.json", "adapter_*", "model*.safetensors*", "processor_config.json", "README.md")
@@ -33,6 +35,7 @@ def run(options: Namespace) -> Trainer:
     args._n_gpu = min(args.n_gpu, 1)  # a process started without torchrun takes the first GPU
     checks.check_arguments(args)
     _check_output_dir(options, args)
+    _check_speech_options(options)
     processor = load_processor(options)
     packing = PackingCallback(
         processor,
@@ -44,6 +47,9 @@ def run(options: Namespace) -> Trainer:
         if options.tower_cache is False
         else options.tower_cache_dir or options.tower_cache,
         tower_cache_gb=options.tower_cache_gb,
+        speech_weight=0 if options.tune == "thinker" else options.speech_weight or (1 if options.tune else None),
+        speech_encoder=options.speech_encoder,
+        speaker=options.speaker or next(iter(options.new_voice), None),
     )
     # The data comes first, so that a bad row is found before the weights load.
     load = functools.partial(load_conversations, keep_bad_rows=True, allow_urls=options.allow_urls)
@@ -54,6 +60,14 @@ def run(options: Namespace) -> Trainer:
             raise SetupError("--streaming needs --max_steps, since a stream has no length")
         if next(iter(train_packs), None) is None:
             raise DataError("no row of the dataset can be used")
+    if options.tune in ("talker", "both") and not options.streaming and not _has_speech(train_packs):
+        raise DataError(checks.NO_SPEECH)
+    if options.tune == "talker" and eval_packs is not None and not _has_speech(eval_packs):
+        raise DataError(f"{checks.NO_SPEECH} in --eval_data")
+    if options.tune is None:
+        options.tune = "both" if _has_speech(train_packs) else "thinker"
+        if options.tune == "both" and options.streaming and world_size() > 1:
+            raise SetupError("the stream has speech: choose what learns from it with --tune")
     set_seed(args.seed)
     model = _load_model(options, args)
     if options.overwrite_output_dir and not args.resume_from_checkpoint and args.should_save:
@@ -67,6 +81,27 @@ def run(options: Namespace) -> Trainer:
         dist.barrier()
         dist.destroy_process_group()
     return trainer
+
+
+def _check_speech_options(options: Namespace) -> None:
+    options.new_voice = [options.new_voice] if isinstance(options.new_voice, str) else options.new_voice or []
+    if options.tune not in (None, *TUNABLE):
+        raise SetupError(f"--tune must be one of {', '.join(TUNABLE)}")
+    if options.speech_weight is not None and not options.speech_weight > 0:
+        raise SetupError("--speech_weight must be positive; to leave the speech out, pass --tune thinker")
+    if options.new_voice or options.speech_weight:
+        if options.tune == "thinker":
+            raise SetupError("--new_voice and --speech_weight need --tune talker or --tune both")
+        options.tune = options.tune or "both"
+    if options.tune == "talker" and (options.train_towers or options.train_projectors):
+        raise SetupError("the towers and projectors are part of the thinker: pass --tune both")
+
+
+def _has_speech(packs: Any) -> bool:
+    """Of a stream, only the first pack is looked at."""
+    if isinstance(packs, PackedDataset):
+        return packs.speech_labels(slice(None)) > 0
+    return any(row.conversation.speech for row in next(iter(packs)).content)
 
 
 def _training_arguments(options: Namespace) -> TrainingArguments:
@@ -147,10 +182,17 @@ def _load_model(options: Namespace, args: TrainingArguments) -> Any:
         raise SetupError(
             f"{options.model} is an adapter: give its base as --model, and resume from a checkpoint of its run"
         )
+    if options.tune != "thinker" and model.voice() is None:
+        raise SetupError(f"{options.model} has no talker to tune: pass --tune thinker")
+    for name in options.new_voice:
+        model.add_voice(name, options.voice_like)
     if not options.lora_rank:
+        if options.tune == "talker":
+            model.thinker.requires_grad_(False)
         if not options.train_towers:
             freeze_towers(model, keep_projectors=options.train_projectors)
         return model
     alpha = {} if options.lora_alpha is None else {"lora_alpha": options.lora_alpha}
     parts = options.lora_experts, options.train_towers, options.train_projectors
-    return get_peft_model(model, lora_config(model, options.lora_rank, *parts, **alpha))
+    stages: dict[str, Any] = {"thinker": options.tune != "talker", "talker": options.tune != "thinker"}
+    return get_peft_model(model, lora_config(model, options.lora_rank, *parts, **stages | alpha))

@@ -1,7 +1,7 @@
 """The packed batch that every model takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
@@ -12,7 +12,7 @@ from omniweave.modeling.attention_kernels import Segments
 from omniweave.modeling.context_parallel import Shard, padded_lengths, split_attention, zigzag_owners
 from omniweave.modeling.media_plan import Piece, TowerPlan, assign_pieces, number_features, route
 from omniweave.modeling.prefixes import share_prefixes
-from omniweave.processing.sample import IGNORED, MediaItem, Sample
+from omniweave.processing.sample import IGNORED, MediaItem, Placement, Sample
 
 
 class FeatureStore(Protocol):
@@ -34,9 +34,23 @@ class Step:
     # For Trainer's evaluation: a divisor that makes its mean of batch losses the mean over the dataset's tokens.
     evaluation_items: float | None = None
     evaluation_labels_per_sample: float | None = None
+    # A frame of speech counts as this many labels, so that one divisor gives the mean of each. None without speech.
+    labels_per_frame: float | None = None
+    evaluation_labels_per_frame: float | None = None
+    speaks: bool = False  # the run has speech, if perhaps not in this batch
+    speech_weight: float = 1.0
     in_lockstep: bool = False  # every rank has a batch now, so they can compare notes
     packs: tuple[int, ...] = ()
     error: str | None = None
+
+
+@dataclass
+class SpokenTurn:
+    start: int  # of its sample, among the pack's tokens
+    ids: np.ndarray  # of its sample, up to the turn's end token
+    media: list[Placement]
+    speaker: str
+    codes: np.ndarray  # (groups, frames)
 
 
 @dataclass
@@ -59,6 +73,7 @@ class Layout:
     shard: Shard | None = None
     towers: dict[str, TowerPlan] = field(default_factory=dict)
     step: Step = field(default_factory=Step)
+    speech: list[SpokenTurn] = field(default_factory=list)
 
     @property
     def sample_indices(self) -> np.ndarray:
@@ -106,6 +121,7 @@ def build_batch(
         token_indices=mine,
         positions=positions[:, mine],
         segments=Segments(attention_bounds, attention_bounds, causal=True),
+        speech=[turn for start, sample in zip(bounds, samples, strict=False) for turn in _spoken_turns(start, sample)],
     )
     if cp_size > 1:
         layout.segments, layout.shard = split_attention(bounds, owners, cp_size, cp_rank)
@@ -123,6 +139,21 @@ def build_batch(
 
     input_ids, own_labels, shift_labels = (torch.from_numpy(each[mine])[None] for each in (ids, labels, shifted))
     return PackedBatch(input_ids=input_ids, labels=own_labels, shift_labels=shift_labels, media=media, layout=layout)
+
+
+def _spoken_turns(start: int, sample: Sample) -> list[SpokenTurn]:
+    """Those that the collator has encoded. Of the media, only the shapes travel with them."""
+    return [
+        SpokenTurn(
+            start,
+            sample.input_ids[: each.end],
+            [replace(at, item=MediaItem(at.item.tower, at.item.shape, at.item.tokens)) for at in sample.media],
+            each.speech.speaker or "",
+            each.codes,
+        )
+        for each in sample.utterances
+        if each.codes is not None
+    ]
 
 
 def _identities(ids: np.ndarray, features: np.ndarray, positions: np.ndarray) -> np.ndarray:

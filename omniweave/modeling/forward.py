@@ -19,6 +19,7 @@ from omniweave.modeling.context_parallel import context_group
 from omniweave.modeling.lockstep import check_in
 from omniweave.modeling.loss import summed_balance_loss, summed_loss
 from omniweave.modeling.towers import Tower, tower_features
+from omniweave.modeling.voice import Voice, frame_weight, voice_for
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import IGNORED, Sample
 
@@ -77,8 +78,12 @@ class PackedForward:
         raise NotImplementedError
 
     def unused_modules(self) -> list[nn.Module]:
-        """Those that the loss never reaches."""
+        """Those that the loss on text never reaches."""
         raise NotImplementedError
+
+    def voice(self) -> Voice | None:
+        """None in a model that cannot speak."""
+        return None
 
     @classmethod
     def unpad(cls, config: Any, inputs: Mapping[str, Any]) -> list[Sample]:
@@ -162,7 +167,12 @@ class PackedForward:
             # The one wait for the device, made before any work is queued.
             labelled = (inputs["shift_labels"][0] != IGNORED).nonzero()[:, 0]
 
-        hidden, router_logits, states = self._decode(ids, inputs["media"], layout, inputs.get("output_hidden_states"))
+        voice, items = voice_for(self, layout) if has_loss else None, inputs.get("num_items_in_batch")
+        if voice is not None and voice.learns_alone:
+            return MoeCausalLMOutputWithPast(**self._speech_alone(voice, ids, inputs["media"], layout, items))
+
+        keep_states, listens_at = inputs.get("output_hidden_states"), None if voice is None else voice.listens_at
+        hidden, router_logits, states, heard = self._decode(ids, inputs["media"], layout, keep_states, listens_at)
         token_rows, head = token_rows.to(hidden.device), self.get_output_embeddings()
         with_logits = with_logits or not has_loss
         hidden = self.final_norm(hidden[token_rows if with_logits else token_rows[labelled.to(hidden.device)]])
@@ -179,13 +189,29 @@ class PackedForward:
             else:
                 total = summed_loss(head, hidden, targets)
             balanced = router_logits if self._balances_routers(inputs) else []
-            outputs |= self._losses(total.to(ids.device), balanced, layout, inputs.get("num_items_in_batch"))
+            speech = None if voice is None else voice.summed_loss(layout, heard)
+            outputs |= self._losses(total.to(ids.device), balanced, layout, items, speech)
         return MoeCausalLMOutputWithPast(**outputs)
 
+    def _speech_alone(
+        self, voice: Voice, ids: Tensor, media: dict[str, Tensor], layout: Layout, items: Any
+    ) -> dict[str, Tensor]:
+        """A frozen decoder has no loss of its own, and runs only as far as the voice listens, and only for media."""
+        heard = None
+        if layout.towers or isinstance(self, FSDPModule):
+            heard = self._decode(ids, media, layout, False, voice.listens_at, stops_there=True)[-1]
+        return self._losses(ids.new_zeros((), dtype=torch.float32), [], layout, items, voice.summed_loss(layout, heard))
+
     def _decode(
-        self, ids: Tensor, media: dict[str, Tensor], layout: Layout, keep_states: bool | None
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The last layer's output, every router's logits, and if asked each layer's input."""
+        self,
+        ids: Tensor,
+        media: dict[str, Tensor],
+        layout: Layout,
+        keep_states: bool | None,
+        listens_at: int | None = None,
+        stops_there: bool = False,
+    ) -> tuple[Tensor, list[Tensor], list[Tensor], Tensor | None]:
+        """The last layer's output, every router's logits, and if asked each layer's input and one's own output."""
         decoder, positions = self.decoder, layout.positions
         if self.training and decoder.config.attention_dropout:
             raise SetupError("packed attention has no dropout: set attention_dropout to 0 in the text config")
@@ -202,21 +228,30 @@ class PackedForward:
                     level.append((rows, features))
 
         angles = self.rotary_angles(hidden, positions)
-        router_logits, states = [], []
-        for layer, level in zip(decoder.layers, levels, strict=True):
+        router_logits, states, heard = [], [], hidden if listens_at == 0 else None
+        for depth, (layer, level) in enumerate(zip(decoder.layers, levels, strict=True), 1):
+            if stops_there and heard is not None:
+                break
             states += [hidden] if keep_states else []
             hidden, logits = layer(hidden, position_embeddings=angles, layout=layout, kept=[])
             router_logits += [] if logits is None else [logits]
+            heard = hidden if depth == listens_at else heard  # as transformers records it: before DeepStack adds
             for rows, features in level:
                 hidden = hidden.index_add(0, rows.to(hidden.device), features.to(hidden))
-        return hidden, router_logits, [*states, hidden] if keep_states else []
+        heard = self.final_norm(hidden) if listens_at == len(levels) else heard
+        return hidden, router_logits, [*states, hidden] if keep_states else [], heard
 
-    def _losses(self, total: Tensor, router_logits: list[Tensor], layout: Layout, items: Any) -> dict[str, Tensor]:
+    def _losses(
+        self, total: Tensor, router_logits: list[Tensor], layout: Layout, items: Any, speech: Tensor | None
+    ) -> dict[str, Tensor]:
         """This rank's share of the step's loss, given the step's number of labels as Trainer passes it."""
         step, samples = layout.step, len(layout.cu_seqlens) - 1
-        labels_per_sample, losses = step.labels_per_sample, {}
+        labels_per_sample, labels_per_frame, losses = step.labels_per_sample, step.labels_per_frame, {}
         if items is not None and step.evaluation_items and not self.training and not torch.is_grad_enabled():
             items, labels_per_sample = step.evaluation_items, step.evaluation_labels_per_sample
+            labels_per_frame = step.evaluation_labels_per_frame
+        if speech is not None:
+            total = total + frame_weight(layout, labels_per_frame, items) * speech.to(total.device)
         if router_logits:
             if labels_per_sample is None:
                 if items is not None and self.training and int(items) != layout.label_count:

@@ -25,11 +25,21 @@ class Media:
 
 
 @dataclass(frozen=True)
+class Speech:
+    """How an assistant turn should sound: a clip, or its codes."""
+
+    source: Source | None = None
+    codes: tuple[tuple[int, ...], ...] = ()  # by codebook, then by frame
+    speaker: str | None = None
+
+
+@dataclass(frozen=True)
 class Turn:
     role: str  # "system", "user", "assistant" or "tool"
     parts: tuple[str | Media, ...]
     reasoning: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()
+    speech: Speech | None = None
 
 
 @dataclass(frozen=True)
@@ -41,12 +51,20 @@ class Conversation:
     def media(self) -> list[Media]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
 
+    @property
+    def speech(self) -> list[Speech]:
+        return [turn.speech for turn in self.turns if turn.speech is not None]
+
+    def sources(self) -> Iterator[Source]:
+        yield from (source for medium in self.media for source in medium.sources())
+        yield from (each.source for each in self.speech if each.source is not None)
+
     def to_row(self) -> dict[str, Any]:
         """The typed-parts dialect, in a shape that has one Arrow schema for every conversation."""
         messages = [
             {
                 "role": turn.role,
-                "content": [entry for part in turn.parts for entry in _part_entries(part)],
+                "content": [entry for part in (*turn.parts, turn.speech) if part for entry in _part_entries(part)],
                 "reasoning_content": turn.reasoning or None,
                 "tool_calls": json.dumps(turn.tool_calls) if turn.tool_calls else None,
             }
@@ -59,9 +77,13 @@ def _source_entry(source: Source) -> dict[str, Any]:
     return {"path": source} if isinstance(source, str) else {"bytes": source}
 
 
-def _part_entries(part: str | Media) -> Iterator[dict[str, Any]]:
+def _part_entries(part: str | Media | Speech) -> Iterator[dict[str, Any]]:
     if isinstance(part, str):
         yield {"type": "text", "text": part}
+        return
+    if isinstance(part, Speech):
+        sound = {"codes": [*map(list, part.codes)]} if part.source is None else _source_entry(part.source)
+        yield {"type": "audio", **sound, "speaker": part.speaker}
         return
     source = part.source
     entry = (

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from omniweave.errors import DataError
-from omniweave.processing.conversation import Conversation, Media, Source, Turn
+from omniweave.processing.conversation import Conversation, Media, Source, Speech, Turn
 from omniweave.processing.sources import SourceResolver
 
 KINDS = ("image", "audio", "video")
@@ -26,7 +28,7 @@ _ROLES = {
 }
 _PART_KINDS = {
     name: kind for kind in ("text", *KINDS) for name in (kind, f"{kind}_url", f"input_{kind}", f"output_{kind}")
-}
+} | {"codes": "audio"}
 _SOUNDTRACK_FLAGS = ("use_audio_in_video", "load_audio_from_video", "use_audio")
 _UNSUPPORTED_PART_OPTIONS = ("video_start", "video_end", "audio_start", "audio_end")
 
@@ -107,15 +109,17 @@ def _add_turn(turns: list[Turn], message: Any, reader: "_ContentReader") -> None
     tool_calls = _tool_calls(message.get("tool_calls"))
     if content is None and not tool_calls:
         raise DataError("it has no `content`")
-    parts = reader.read(content)
+    parts, speech = reader.read_answer(content, message) if role == "assistant" else (reader.read(content), None)
     reasoning = _text(_first(message, "reasoning_content", "reasoning", "thinking") or "")
     if role == "assistant":
         if not all(isinstance(part, str) for part in parts):
-            raise DataError("an assistant turn can hold only text")
+            raise DataError("an assistant turn can hold only text, and one clip or set of codes as its speech")
         if parts and str(parts[0]).lstrip().startswith("<think>") and "</think>" in str(parts[0]):
             thought, _, answer = str(parts[0]).lstrip().removeprefix("<think>").partition("</think>")
             reasoning, parts = reasoning or thought, tuple(filter(None, [answer.lstrip("\n")]))
-    turns.append(Turn(role, parts, reasoning.strip("\n") if reasoning.strip() else "", tool_calls))
+        if speech is not None and not (parts := tuple(filter(None, ["".join(map(str, parts)).strip()]))):
+            raise DataError("speech needs its words as the turn's text")
+    turns.append(Turn(role, parts, reasoning.strip("\n") if reasoning.strip() else "", tool_calls, speech))
 
 
 class _ContentReader:
@@ -129,11 +133,9 @@ class _ContentReader:
         self.tags = {kind for kind in KINDS if columns[kind] is not None or any(self.listed.values())}
 
     def read(self, content: Any) -> tuple[str | Media, ...]:
-        entries = list(self._split_at_tags(content)) if isinstance(content, str) else _as_list(content)
         parts: list[str | Media] = []
         awaits_sound = False
-        for entry in entries:
-            entry = entry if isinstance(entry, Mapping) else {"type": "text", "text": entry}
+        for entry in self._entries(content):
             kind, previous = _part_kind(entry), parts[-1] if parts else None
             if kind == "text":
                 text = _text(entry.get("text"))
@@ -152,6 +154,22 @@ class _ContentReader:
             awaits_sound = kind == "video" and _first(entry, *_SOUNDTRACK_FLAGS) is None
         return tuple(parts)
 
+    def read_answer(self, content: Any, message: Mapping[str, Any]) -> tuple[tuple[str | Media, ...], Speech | None]:
+        """An assistant's first audio part is its speech."""
+        entries = self._entries(content)
+        entries += [] if message.get("codes") is None else [{"codes": message["codes"]}]
+        place = next((place for place, entry in enumerate(entries) if _part_kind(entry) == "audio"), None)
+        if place is None:
+            return self.read(entries), None
+        entry = entries.pop(place)
+        speaker = _first(entry, "speaker") or _first(message, "speaker")
+        speaker = _text(speaker or "").strip().lower() or None
+        if entry.get("codes") is not None:
+            return self.read(entries), Speech(None, _codes(entry["codes"]), speaker)
+        source = self._media(entry, "audio").source
+        assert not isinstance(source, tuple)
+        return self.read(entries), Speech(source, (), speaker)
+
     def untagged_clips(self) -> tuple[Media, ...]:
         """All of the row's clips, if its messages claimed none."""
         count = self.listed["audio"] if len(self.unclaimed["audio"]) == self.listed["audio"] else 0
@@ -162,6 +180,10 @@ class _ContentReader:
             if left:
                 listed = self.listed[kind]
                 raise DataError(f"the row lists {listed} {kind} file(s) but has {listed - len(left)} <{kind}> tag(s)")
+
+    def _entries(self, content: Any) -> list[Mapping[str, Any]]:
+        entries = self._split_at_tags(content) if isinstance(content, str) else _as_list(content)
+        return [entry if isinstance(entry, Mapping) else {"type": "text", "text": entry} for entry in entries]
 
     def _split_at_tags(self, content: str) -> Iterator[dict[str, Any]]:
         for index, piece in enumerate(_TAG.split(content)):
@@ -192,6 +214,8 @@ class _ContentReader:
         for option in _UNSUPPORTED_PART_OPTIONS:
             if entry.get(option) is not None:
                 raise DataError(f"`{option}` is not supported: cut the file itself")
+        if entry.get("codes") is not None:
+            raise DataError("`codes` are the speech of an assistant turn, which has at most one")
         source = self._source(entry, kind)
         if kind != "video":
             return Media(kind, source)
@@ -202,6 +226,16 @@ class _ContentReader:
         if wants_sound not in (None, True, False):
             raise DataError(f"`use_audio_in_video` must be true or false, not {wants_sound!r}")
         return Media(kind, source, fps and float(fps), _soundtrack(source) if wants_sound else None)
+
+
+def _codes(value: Any) -> tuple[tuple[int, ...], ...]:
+    try:
+        codes = np.asarray(value)
+    except (ValueError, TypeError):
+        codes = np.zeros(0)
+    if codes.ndim != 2 or not codes.size or codes.dtype.kind not in "iu" or not 0 <= codes.min() <= codes.max() < 2**15:
+        raise DataError("`codes` must be a list for each codebook, all of one length, of whole numbers from 0")
+    return tuple(map(tuple, codes.tolist()))
 
 
 def _soundtrack(source: Source | tuple[Source, ...]) -> Source | None:

@@ -24,14 +24,15 @@ from omniweave.processing.sample import Sample
 logger = logging.get_logger("transformers.omniweave")
 
 # Raise when a row would be rendered differently, so that cached lengths are measured again.
-_RENDERING_VERSION = 2
+_RENDERING_VERSION = 3
 _ROWS_PER_PROCESS = 2000
 _KINDS = ("image", "audio", "video")
-_NUMBERS = ("tokens", "label_tokens", "opening", "cut_clips", *_KINDS)
+_NUMBERS = ("tokens", "label_tokens", "opening", "cut_clips", "speech_labels", *_KINDS)
 _FEATURES = datasets.Features(
     {
         **dict.fromkeys((*_NUMBERS, "stamp"), datasets.Value("int64")),
         "files": datasets.List(datasets.Value("string")),
+        "speakers": datasets.List(datasets.Value("string")),
         "origin": datasets.Value("string"),
         "problem": datasets.Value("string"),
     }
@@ -48,6 +49,8 @@ class Lengths:
     openings: np.ndarray  # equal for rows that agree up to the end of their first medium, and 0 without media
     problems: dict[int, str]
     table: datasets.Dataset
+    speech_labels: np.ndarray  # the frames of the assistant's speech, and one for each end
+    speakers: set[str]  # that it names, and "" where it names none
 
     def origin(self, index: int) -> str:
         return self.table[index]["origin"]
@@ -80,7 +83,10 @@ def measure(rows: Rows, processor: OmniProcessor, num_proc: int | None = None) -
     if cut := int(numbers["cut_clips"].sum()):
         report_cut_clips(cut)
     media_tokens = {kind: numbers[kind] for kind in _KINDS}
-    return Lengths(numbers["tokens"], numbers["label_tokens"], media_tokens, numbers["opening"], problems, table)
+    speech = numbers["speech_labels"], set(columns["speakers"].combine_chunks().flatten().unique().to_pylist())
+    return Lengths(
+        numbers["tokens"], numbers["label_tokens"], media_tokens, numbers["opening"], problems, table, *speech
+    )
 
 
 def report_cut_clips(count: int) -> None:
@@ -92,14 +98,15 @@ def _measure_rows(
 ) -> Iterator[dict[str, Any]]:
     render = processor.renderer()
     for origin, conversation in rows:
-        media = [] if isinstance(conversation, DataError) else conversation.media
-        files = [source for medium in media for source in medium.sources() if isinstance(source, str)]
+        whole = Conversation(()) if isinstance(conversation, DataError) else conversation
+        files = [source for source in whole.sources() if isinstance(source, str)]
         numbers, problem = dict.fromkeys(_NUMBERS, 0), None
         try:
             numbers = measure_row(render, conversation)
         except DataError as error:
             problem = str(error)
-        yield {**numbers, "stamp": _stamp(files), "files": files, "origin": origin, "problem": problem}
+        notes = {"speakers": [each.speaker or "" for each in whole.speech if not problem], "origin": origin}
+        yield {**numbers, "stamp": _stamp(files), "files": files, **notes, "problem": problem}
 
 
 def render_for_training(render: Callable[[Conversation], Sample], conversation: Conversation | DataError) -> Sample:
@@ -113,6 +120,7 @@ def render_for_training(render: Callable[[Conversation], Sample], conversation: 
 def measure_row(render: Callable[[Conversation], Sample], conversation: Any) -> dict[str, int]:
     sample = render_for_training(render, conversation)
     counts = dict.fromkeys(_NUMBERS, 0) | {"tokens": len(sample), "label_tokens": sample.label_count}
+    counts["speech_labels"] = sum(each.frames + 1 for each in sample.utterances)
     for placed in sample.media:
         kind = "audio" if placed.item.tower == "audio" else "video" if placed.seconds_per_grid else "image"
         counts[kind] += placed.item.tokens

@@ -21,7 +21,7 @@ from omniweave.processing.streams import ConversationStream
 from omniweave.processing.urls import download, download_once
 
 # Raise when a row would be stored differently, so that cached datasets are made again.
-_ROW_VERSION = 2
+_ROW_VERSION = 3
 _TEXT = datasets.Value("string")
 _SOURCE = {"path": _TEXT, "bytes": datasets.Value("large_binary")}
 _PART = {
@@ -31,6 +31,8 @@ _PART = {
     "frames": datasets.List(_SOURCE),
     "fps": datasets.Value("float64"),
     "use_audio_in_video": datasets.Value("bool"),
+    "codes": datasets.List(datasets.List(datasets.Value("int16"))),
+    "speaker": _TEXT,
 }
 _MESSAGE = {"role": _TEXT, "content": datasets.List(_PART), "reasoning_content": _TEXT, "tool_calls": _TEXT}
 _ORIGIN = "omniweave_origin"

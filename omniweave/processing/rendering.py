@@ -20,10 +20,10 @@ from transformers.utils import cached_file
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from omniweave.errors import DataError
-from omniweave.processing.conversation import Conversation, Media
+from omniweave.processing.conversation import Conversation, Media, Speech
 from omniweave.processing.dialects import parse_conversation
 from omniweave.processing.patches import PatchFormat
-from omniweave.processing.sample import IGNORED, Placement, Sample
+from omniweave.processing.sample import IGNORED, Placement, Sample, Utterance
 from omniweave.processing.sources import SourceResolver
 
 # Unicode reserves these noncharacters for a program's internal use.
@@ -105,6 +105,10 @@ class OmniProcessor(ProcessorMixin):
         """The decoded media under the names that the model's `forward` takes."""
         raise NotImplementedError
 
+    def speech_frames(self, speech: Speech) -> int:
+        """The length of an assistant turn's speech. Reads only headers."""
+        raise DataError("this model does not speak, so an assistant turn can hold only text")
+
     def positions(self, length: int, media: Sequence[Placement]) -> np.ndarray:
         return np.arange(length, dtype=np.float32)[None]
 
@@ -155,17 +159,18 @@ class OmniProcessor(ProcessorMixin):
         )
         for tag in self.media_tags:
             text = text.replace(tag, MEDIA)
-        answers = sum(turn.role == "assistant" for turn in conversation.turns)
-        if (text.count(MEDIA), text.count(ANSWER)) != (len(media), answers):
+        answers = [turn for turn in conversation.turns if turn.role == "assistant"]
+        if (text.count(MEDIA), text.count(ANSWER)) != (len(media), len(answers)):
             raise DataError("the chat template leaves out some of this conversation's turns or media")
 
         ids: list[int] = []
         labels: list[int] = []
         placements: list[Placement] = []
-        answering, waiting_media = False, iter(media)
+        utterances: list[Utterance] = []
+        answering, waiting_media, waiting_answers, speech = False, iter(media), iter(answers), None
         for piece in encoder.split(text):
             if piece == ANSWER:
-                answering = True
+                answering, speech = True, next(waiting_answers).speech
                 continue
             if piece == MEDIA:
                 run, placed = self.expand_media(next(waiting_media))
@@ -175,8 +180,11 @@ class OmniProcessor(ProcessorMixin):
                 new_ids = encoder.encode(piece)
             ids += new_ids
             labels += new_ids if answering else [IGNORED] * len(new_ids)
-            answering = answering and piece != end_token
-        return Sample(np.array(ids), np.array(labels), self.positions(len(ids), placements), placements)
+            if answering and piece == end_token:
+                answering = False
+                if speech is not None and not add_generation_prompt:
+                    utterances.append(Utterance(speech, self.speech_frames(speech), len(ids) - 1))
+        return Sample(np.array(ids), np.array(labels), self.positions(len(ids), placements), placements, utterances)
 
     def encode(self, rows: Sequence[Any], add_generation_prompt: bool = True, padding_side: str = "left") -> Any:
         """A padded batch of conversations in any dialect, rendered exactly as training renders them.
@@ -185,6 +193,8 @@ class OmniProcessor(ProcessorMixin):
         """
         resolver, render = SourceResolver(os.getcwd()), self.renderer()
         samples = [render(parse_conversation(row, resolver), add_generation_prompt) for row in rows]
+        if any(sample.utterances for sample in samples):
+            raise DataError("a padded batch cannot carry an assistant's speech: train on it with PackingCallback.pack")
 
         def padded(rows: list[np.ndarray], value: int) -> torch.Tensor:
             tensors = [torch.from_numpy(row) for row in rows]

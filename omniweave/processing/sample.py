@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 import torch
 
+from omniweave.processing.conversation import Speech
+
 IGNORED = -100
 
 
@@ -92,12 +94,23 @@ class Placement:
     seconds_per_grid: float = 0.0  # for a video
 
 
+@dataclass(frozen=True)
+class Utterance:
+    """An assistant turn that has speech."""
+
+    speech: Speech
+    frames: int
+    end: int  # the sample's index of the turn's end token
+    codes: np.ndarray | None = None  # (groups, frames), once it is encoded
+
+
 @dataclass
 class Sample:
     input_ids: np.ndarray
     labels: np.ndarray  # aligned with `input_ids`; IGNORED where there is no loss
     positions: np.ndarray  # (axes, length) float32
     media: list[Placement] = field(default_factory=list)
+    utterances: list[Utterance] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -19,6 +19,7 @@ from omniweave.modeling.lockstep import host_group
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.processing.lengths import measure
 from omniweave.processing.loading import Rows, is_stream, listing, load_conversations, raise_for_bad_rows
+from omniweave.processing.qwen3_omni.codec import Encoder, SpeechCodes
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import IGNORED
 from omniweave.processing.streams import ConversationStream
@@ -28,6 +29,7 @@ from omniweave.training.schedule import Deal, EpochSampler, ScheduledDataset, Sh
 from omniweave.training.streaming import PackStream, StreamSampler
 from omniweave.training.throughput import Throughput
 from omniweave.training.tower_cache import TowerCache, tower_fingerprint
+from omniweave.training.voice_tuning import VoiceTuning
 
 logger = logging.get_logger("transformers.omniweave")
 
@@ -46,6 +48,10 @@ class PackingCallback(TrainerCallback):
         tower_cache: keep the features of frozen towers on disk. True, False or a folder; by default, on for runs of
             more than one epoch.
         tower_cache_gb: the most that the cache's folder may hold.
+        speech_weight: of the mean loss on the assistant's speech, beside the mean on text. 1 unless given, and 0
+            leaves the speech out. Giving more than 0 asks for the voice to be tuned.
+        speech_encoder: for speech that is given as a clip: a Mimi checkpoint, or a function from samples to codes.
+        speaker: the voice of speech that names none.
     """
 
     def __init__(
@@ -59,6 +65,9 @@ class PackingCallback(TrainerCallback):
         share_prefixes: bool = True,
         tower_cache: bool | str | os.PathLike[str] | None = None,
         tower_cache_gb: float = 50,
+        speech_weight: float | None = None,
+        speech_encoder: Encoder | str | os.PathLike[str] | None = None,
+        speaker: str | None = None,
     ) -> None:
         if not isinstance(processor, OmniProcessor):
             raise SetupError(
@@ -66,11 +75,15 @@ class PackingCallback(TrainerCallback):
             )
         if max_length < 1:
             raise SetupError(f"max_length must be positive, not {max_length}")
+        if speech_weight is not None and not 0 <= speech_weight < float("inf"):
+            raise SetupError(f"speech_weight must be 0 or more, not {speech_weight}")
         checks.check_ranks(cp_size)
         self.processor, self.max_length, self.cp_size, self.seed = processor, max_length, cp_size, seed
         self.tower_cache, self.tower_cache_gb = tower_cache, tower_cache_gb
-        self._deal = Deal(cp_size)
+        self._deal = Deal(cp_size, speech_weight=1.0 if speech_weight is None else speech_weight)
         self.collate = Collator(processor, self._deal, share_prefixes, skip_bad_rows)
+        self.collate.speech_codes, self.collate.speaker = SpeechCodes(speech_encoder), speaker
+        self._tuning = VoiceTuning(self._deal, speaker, is_asked_for=bool(speech_weight))
         self._cache: TowerCache | None = None
         self._sampler: EpochSampler | StreamSampler | None = None
         self._throughput: Throughput | None = None
@@ -94,6 +107,8 @@ class PackingCallback(TrainerCallback):
             logger.warning(f"Skipped {len(packs.problems)} of {len(rows)} rows:{listing(packs.problems)}")
         if not packs.count:
             raise DataError("no row of the dataset can be used")
+        if packs.speech_labels(slice(None)):
+            self._tuning.add_speakers(lengths.speakers)
         return packs
 
     def share(self, dataset: Any, collator: Callable[[list[Any]], Any], count_labels: bool = False) -> SharedRows:
@@ -112,6 +127,7 @@ class PackingCallback(TrainerCallback):
         `accelerator.prepare` and before making the optimizer."""
         core = _core(model)
         checks.check_engines(core)
+        self._tuning.attach(core.voice())
         core.processor, core.context_parallel_size = self.processor, self.cp_size
         self.collate.model_type = next(each for each in type(core).__mro__ if "unpad" in vars(each)), core.config
         if world_size() > 1:
@@ -122,7 +138,8 @@ class PackingCallback(TrainerCallback):
                 context_group(self.cp_size)
             # DDP would wait for their gradients.
             for module in core.unused_modules():
-                module.requires_grad_(False)
+                if not self._tuning.reaches(module):
+                    module.requires_grad_(False)
 
     def loader(
         self,
@@ -138,6 +155,8 @@ class PackingCallback(TrainerCallback):
         the step's mean loss. Do not divide them again.
         """
         self._deal.batch_size = batch_size
+        if not isinstance(dataset, PackStream):
+            self._tuning.check_for_speech(bool(self._tuning.speakers))
         sampler = self._sampler_for(dataset, self.seed if shuffle else None, accumulation, endless=False)
         return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=self.collate, **kwargs)
 
@@ -147,7 +166,7 @@ class PackingCallback(TrainerCallback):
         if dataset.deal is not self._deal:
             raise SetupError("the dataset was packed by another PackingCallback")
         if isinstance(dataset, PackStream):
-            return StreamSampler(dataset, seed, accumulation, endless)
+            return StreamSampler(dataset, seed, accumulation, endless, self._tuning.is_asked_for)
         checks.check_same_on_all_ranks(dataset.count, dataset.totals(slice(None)))
         return EpochSampler(dataset, seed, accumulation)
 
@@ -181,6 +200,8 @@ class PackingCallback(TrainerCallback):
         if core.context_parallel_size != self.cp_size or not self._deal.evaluates_with_trainer:
             raise SetupError("pass the PackingCallback to Trainer's constructor in `callbacks`, with a `model`")
         self._sampler = None
+        if not isinstance(packs := loader.dataset, PackStream):
+            self._tuning.check_for_speech(isinstance(packs, PackedDataset) and packs.speech_labels(slice(None)) > 0)
         if isinstance(loader.dataset, ScheduledDataset | PackStream):
             seed = args.seed if args.data_seed is None else args.data_seed
             seed = seed if args.train_sampling_strategy == "random" else None

@@ -11,6 +11,8 @@ from omniweave.errors import DataError, SetupError
 from omniweave.modeling.lockstep import host_group
 from omniweave.training.schedule import world_size
 
+NO_SPEECH = "the talker is to be tuned, but no assistant turn has speech"
+
 
 def check_ranks(cp_size: int) -> None:
     if cp_size < 1 or world_size() % cp_size:

@@ -1,20 +1,13 @@
 """LoRA targets that are safe for each model."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from peft import LoraConfig
 
 from omniweave.errors import SetupError
 from omniweave.modeling.pretrained import OmniModel
-
-
-@dataclass
-class VoiceLoraConfig(LoraConfig):
-    """Also names the voices whose rows the adapter holds. Stock PEFT loads it, and skips the names with a warning."""
-
-    speaker_id: dict[str, int] = field(default_factory=dict)
+from omniweave.modeling.voice import VoiceLoraConfig
 
 
 def lora_config(

@@ -1,7 +1,7 @@
 """A dataset of packs, and the collator that turns them into a batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ from transformers.utils import logging
 from omniweave.errors import DataError, SetupError
 from omniweave.modeling.batch import FeatureStore, build_batch
 from omniweave.modeling.context_parallel import padded_lengths
-from omniweave.processing.conversation import Conversation
+from omniweave.processing.conversation import Conversation, Speech
 from omniweave.processing.lengths import Lengths
 from omniweave.processing.loading import Rows
 from omniweave.processing.packing import plan_packs
+from omniweave.processing.qwen3_omni.codec import SpeechCodes
 from omniweave.processing.rendering import OmniProcessor
-from omniweave.processing.sample import Sample
+from omniweave.processing.sample import Sample, Utterance
 from omniweave.training.schedule import Deal, ScheduledDataset, Slot
 
 logger = logging.get_logger("transformers.omniweave")
@@ -39,7 +40,9 @@ class PackedDataset(ScheduledDataset):
         self, rows: Rows, lengths: Lengths, max_length: int, seed: int, share_prefixes: bool, deal: Deal
     ) -> None:
         self.rows, self.lengths, self.max_length = rows, lengths, max_length
-        padded = padded_lengths(lengths.tokens, deal.cp_size)
+        # A frame of speech costs about what a token does, so it takes a token's room.
+        speech = lengths.speech_labels * bool(deal.speech_weight)
+        padded = padded_lengths(lengths.tokens, deal.cp_size) + speech
         overlong = {
             index: f"{lengths.origin(index)}: {too_long(padded[index], max_length)}"
             for index in np.flatnonzero(padded > max_length).tolist()
@@ -49,6 +52,7 @@ class PackedDataset(ScheduledDataset):
         self.plan = plan_packs(np.where(padded > max_length, 0, padded), max_length, seed, openings)
         super().__init__(len(self.plan), deal)
         self._labels, self._samples = self.plan.totals(lengths.label_tokens), np.diff(self.plan.bounds)
+        self._speech_labels = self.plan.totals(speech)
 
     @property
     def tokens(self) -> int:
@@ -56,7 +60,7 @@ class PackedDataset(ScheduledDataset):
 
     @property
     def fill(self) -> float:
-        return self.tokens / max(1, self.count * self.max_length)
+        return (self.tokens + self.speech_labels(slice(None))) / max(1, self.count * self.max_length)
 
     def content(self, number: int) -> list[PlannedRow]:
         indices = self.plan[number].tolist()
@@ -65,6 +69,9 @@ class PackedDataset(ScheduledDataset):
 
     def totals(self, numbers: np.ndarray | slice) -> tuple[int, int]:
         return int(self._labels[numbers].sum()), int(self._samples[numbers].sum())
+
+    def speech_labels(self, numbers: np.ndarray | slice) -> int:
+        return int(self._speech_labels[numbers].sum())
 
 
 @dataclass
@@ -77,6 +84,8 @@ class Collator:
     skip_bad_rows: bool
     store: FeatureStore | None = None
     model_type: tuple[Any, Any] | None = None  # the model's class and config, which can take a padded batch apart
+    speech_codes: Callable[[Speech], np.ndarray] = field(default_factory=SpeechCodes)
+    speaker: str | None = None  # of speech that names none
 
     def __call__(self, slots: Sequence[Slot]) -> dict[str, Any]:
         if not slots or not all(isinstance(slot, Slot) for slot in slots):
@@ -85,6 +94,7 @@ class Collator:
             )
         filled = [slot for slot in slots if slot.content is not None]
         step = replace(slots[0].step, packs=tuple(slot.number for slot in filled))
+        step.speaks, step.speech_weight = self.deal.speaks, self.deal.speech_weight
         if step.evaluation_items is not None:
             step.evaluation_items *= len(slots)
         try:
@@ -116,6 +126,10 @@ class Collator:
                 pass  # going row by row finds the one to name
         return build(self._render(rows, decode=True))
 
+    def _encoded(self, utterance: Utterance) -> Utterance:
+        codes, speech = self.speech_codes(utterance.speech), utterance.speech
+        return replace(utterance, codes=codes, speech=Speech(speaker=speech.speaker or self.speaker))
+
     def _render(self, rows: list[PlannedRow], decode: bool) -> list[Sample]:
         render, samples = self.processor.renderer(), []
         for row in rows:
@@ -129,6 +143,7 @@ class Collator:
                     )
                 for placed in sample.media if decode else ():
                     placed.item.load()
+                sample.utterances = [self._encoded(each) for each in sample.utterances if self.deal.speech_weight]
                 samples.append(sample)
             except DataError as error:
                 if not (decode and self.skip_bad_rows):

@@ -22,6 +22,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
+def per_frame(labels: int, speech_labels: int) -> float | None:
+    return labels / speech_labels if speech_labels else None
+
+
 @dataclass
 class Deal:
     """How batches are dealt. The callback fills this in from Trainer's arguments, for all of its datasets."""
@@ -29,6 +33,8 @@ class Deal:
     cp_size: int
     batch_size: int = 1
     evaluates_with_trainer: bool = False
+    speech_weight: float = 1.0  # 0 leaves the rows' speech out
+    speaks: bool = False  # a dataset is known to have speech, or the user has asked to tune the voice
 
 
 class Draw(NamedTuple):
@@ -68,6 +74,9 @@ class ScheduledDataset(Dataset[Slot]):
         """The labelled tokens and the samples of these entries."""
         raise NotImplementedError
 
+    def speech_labels(self, numbers: np.ndarray | slice) -> int:
+        return 0
+
     def __len__(self) -> int:
         if self.world == 1:
             return self.count
@@ -87,15 +96,17 @@ class ScheduledDataset(Dataset[Slot]):
             labels, samples = self.totals(order[first : first + per_step])
             step.labels_per_sample = labels / samples if samples else None
             step.labels = labels
+            step.labels_per_frame = per_frame(labels, self.speech_labels(order[first : first + per_step]))
         elif self.deal.evaluates_with_trainer and (whole := self._whole_totals)[0]:
             step.evaluation_labels_per_sample = whole[0] / whole[1]
+            step.evaluation_labels_per_frame = per_frame(whole[0], whole[2])
             step.evaluation_items = whole[0] * self.world / len(self)
         number = int(order[place]) if place < self.count else -1
         return Slot(None if number < 0 else self.content(number), number, batch % cp_size, step, self.collator)
 
     @functools.cached_property
-    def _whole_totals(self) -> tuple[int, int]:
-        return self.totals(slice(None))
+    def _whole_totals(self) -> tuple[int, int, int]:
+        return *self.totals(slice(None)), self.speech_labels(slice(None))
 
     def __iter__(self) -> Iterator[Slot]:
         return (self[index] for index in range(len(self)))

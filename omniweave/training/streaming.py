@@ -24,8 +24,9 @@ from omniweave.processing.lengths import measure_row, report_cut_clips
 from omniweave.processing.packing import plan_packs
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.streams import ConversationStream, Place
+from omniweave.training.checks import NO_SPEECH
 from omniweave.training.packs import PlannedRow, too_long
-from omniweave.training.schedule import Deal, Slot, world_size
+from omniweave.training.schedule import Deal, Slot, per_frame, world_size
 
 logger = logging.get_logger("transformers.omniweave")
 
@@ -113,7 +114,8 @@ class PackStream(Dataset[Slot]):
         for place, origin, conversation in rows:
             try:
                 counts = measure_row(render, conversation)
-                length = int(padded_lengths(np.array(counts["tokens"]), self.deal.cp_size))
+                counts["speech_labels"] *= bool(self.deal.speech_weight)
+                length = int(padded_lengths(np.array(counts["tokens"]), self.deal.cp_size)) + counts["speech_labels"]
                 if length > self.max_length:
                     raise DataError(too_long(length, self.max_length))
             except DataError as error:
@@ -136,7 +138,7 @@ class PackStream(Dataset[Slot]):
             buffer.append(row)
             tokens += row.length
             assert isinstance(row.planned.conversation, Conversation)
-            size += sum(len(each) for medium in row.planned.conversation.media for each in medium.sources())
+            size += sum(map(len, row.planned.conversation.sources()))
         if buffer:
             yield buffer
 
@@ -147,12 +149,15 @@ class StreamSampler(Sampler[Any]):
     Accelerate deals a sampler's batches to the ranks in turn, so this rank's batch is repeated for each of them.
     """
 
-    def __init__(self, dataset: PackStream, seed: int | None, accumulation: int, endless: bool) -> None:
+    def __init__(
+        self, dataset: PackStream, seed: int | None, accumulation: int, endless: bool, needs_speech: bool = False
+    ) -> None:
         self.dataset, self.seed, self.accumulation, self.endless = dataset, seed, accumulation, endless
         self.world, self.rank = world_size(), dist.get_rank() if world_size() > 1 else 0
         # The loader draws ahead of the model, so its exchanges need a group of their own.
         self.group: Any = dist.new_group(backend="gloo") if self.world > 1 else None
         self.start = [Position()] * (self.world // dataset.deal.cp_size)
+        self.awaits_speech = needs_speech
         self.steps_skipped = 0  # by the loader, before `start`
         self.after_steps: deque[list[Position]] = deque()  # of the steps drawn and not yet made
 
@@ -165,6 +170,7 @@ class StreamSampler(Sampler[Any]):
                 "with as many, or set ignore_data_skip to start the data again"
             )
         self.start, self.steps_skipped = [Position(*each) for each in positions], steps_skipped
+        self.awaits_speech = False
 
     def set_epoch(self, epoch: int) -> None:
         if not self.endless:
@@ -176,14 +182,21 @@ class StreamSampler(Sampler[Any]):
         positions = self.start
         while True:
             is_whole, is_empty = not any(each.packs for each in positions), True
-            for slots, after in self._steps(positions):
+            for number, (slots, after) in enumerate(self._steps(positions), 1):
                 is_empty = False
+                self.awaits_speech = self.awaits_speech and not slots[0].step.labels_per_frame
+                if self.awaits_speech and number * len(slots) >= self.dataset.buffer_packs:
+                    raise DataError(
+                        f"{NO_SPEECH} in the stream's first {self.dataset.buffer_packs} packs (buffer_packs)"
+                    )
                 if self.endless:
                     self.after_steps.append(after)
                 for first in range(0, len(slots), batch_size):
                     yield from slots[first : first + batch_size] * self.world
             if is_whole and is_empty:
                 raise DataError("no row of the stream can be used, or it cannot be read a second time")
+            if is_whole and self.awaits_speech:
+                raise DataError(NO_SPEECH)
             positions = [Position(positions[0].epoch + 1)] * len(positions)
             if not self.endless:
                 self.start = positions
@@ -209,5 +222,6 @@ class StreamSampler(Sampler[Any]):
             if not (total := sum(counts, Counter[str]())):
                 return
             step = Step(total["label_tokens"], total["label_tokens"] / total["samples"], in_lockstep=self.world > 1)
+            step.labels_per_frame = per_frame(total["label_tokens"], total["speech_labels"])
             slots = [Slot(pack.rows, hash(pack.after), cp_rank, step) for pack in own]
             yield slots + [Slot(None, -1, cp_rank, step)] * (count - len(own)), list(after)

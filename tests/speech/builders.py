@@ -4,7 +4,7 @@ import torch
 
 import omniweave as ow
 from omniweave.demo.model import small_config, small_processor
-from tests.builders import CORPUS, randomise
+from tests.builders import CORPUS, chat, randomise
 from tests.reference import load_reference
 
 GROUPS, CODEBOOK, END = 16, 2048, 2150
@@ -74,3 +74,21 @@ def gather(events, row=0):
 
 def random_codes(frames, seed=0):
     return torch.randint(CODEBOOK, (GROUPS, frames), generator=torch.Generator().manual_seed(seed))
+
+
+def spoken(text, frames, speaker=None):
+    codes = {"type": "audio", "codes": random_codes(frames, frames).tolist(), "speaker": speaker}
+    return [{"type": "text", "text": text}, codes]
+
+
+def spoken_rows(media):
+    """Media, history, two spoken turns, a shared prefix, more words than frames, and rows with no speech."""
+    image, sound, video = ([str(media / name)] for name in ("wide.png", "short.wav", "silent.mp4"))
+    return [
+        chat("Say hello.", spoken("Hello.", 9), system="Be brief."),
+        chat("<image>What is this?", spoken("Noise.", 4, "Aiden"), images=image),
+        chat("<image>What is this? Look again.", spoken("It is still noise, and no more.", 1), images=image),
+        chat("<audio>", spoken("A click.", 7, "chelsie"), "<video>Now?", spoken("No.", 5), audios=sound, videos=video),
+        chat("What is a list? " * 9, "A mutable sequence."),
+        chat("And a tuple? " * 11, "An immutable one."),
+    ]

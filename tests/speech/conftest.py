@@ -44,3 +44,8 @@ def prompts(media):
 @pytest.fixture
 def hello(processor, prompts):
     return processor.encode([prompts["text"]])
+
+
+@pytest.fixture
+def rows(media):
+    return builders.spoken_rows(media)

@@ -18,25 +18,44 @@ from omniweave.modeling.linear import project
 from omniweave.processing.qwen3_omni.mel import audio_tokens
 
 
+def _routed(block: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The experts' output, and the router's logits."""
+    logits, weights, choices = block.gate(rows)
+    with factored_adapters(block.experts) as experts:
+        return experts(rows, choices, weights), logits
+
+
 class Qwen3OmniMoeBlock(upstream.Qwen3OmniMoeThinkerTextSparseMoeBlock):
     def forward(self, hidden_states: Tensor, with_router_logits: bool = False) -> Any:
+        output, logits = _routed(self, hidden_states.flatten(0, -2))
+        return (output.view_as(hidden_states), logits) if with_router_logits else output.view_as(hidden_states)
+
+
+class Qwen3OmniTalkerMoeBlock(upstream.Qwen3OmniMoeTalkerTextSparseMoeBlock):
+    def forward(self, hidden_states: Tensor, with_router_logits: bool = False) -> Any:
         rows = hidden_states.flatten(0, -2)
-        logits, weights, choices = self.gate(rows)
-        with factored_adapters(self.experts) as experts:
-            output = experts(rows, choices, weights).view_as(hidden_states)
-        return (output, logits) if with_router_logits else output
+        output, logits = _routed(self, rows)
+        output = output + self.shared_expert_gate(rows).sigmoid() * gated_mlp(self.shared_expert, rows)
+        return (output.view_as(hidden_states), logits) if with_router_logits else output.view_as(hidden_states)
+
+
+def _packed_layer(layer: Any, rows: Tensor, position_embeddings: Any, layout: Any, kept: list[Any]) -> Any:
+    rows = packed_attention(layer, rows, position_embeddings, layout, kept)
+    normed = rms_norm(layer.post_attention_layernorm, rows)
+    if not isinstance(layer.mlp, Qwen3OmniMoeBlock | Qwen3OmniTalkerMoeBlock):
+        return rows + gated_mlp(layer.mlp, normed), None
+    output, router_logits = layer.mlp(normed, with_router_logits=True)
+    return rows + output, router_logits
 
 
 class Qwen3OmniDecoderLayer(upstream.Qwen3OmniMoeThinkerTextDecoderLayer):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if "layout" not in kwargs:
-            return super().forward(hidden_states, *args, **kwargs)
-        rows = packed_attention(self, hidden_states, kwargs["position_embeddings"], kwargs["layout"], kwargs["kept"])
-        normed = rms_norm(self.post_attention_layernorm, rows)
-        if not isinstance(self.mlp, Qwen3OmniMoeBlock):
-            return rows + gated_mlp(self.mlp, normed), None
-        output, router_logits = self.mlp(normed, with_router_logits=True)
-        return rows + output, router_logits
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _packed_layer(self, *args, **kwargs) if "layout" in kwargs else super().forward(*args, **kwargs)
+
+
+class Qwen3OmniTalkerLayer(upstream.Qwen3OmniMoeTalkerDecoderLayer):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _packed_layer(self, *args, **kwargs) if "layout" in kwargs else super().forward(*args, **kwargs)
 
 
 class Qwen3OmniVisionBlock(upstream.Qwen3OmniMoeVisionBlock):

@@ -1,4 +1,4 @@
-"""Qwen3-Omni: thinker, talker and code2wav, with a forward pass that trains the thinker."""
+"""Qwen3-Omni: thinker, talker and code2wav, with a forward pass that trains the first two."""
 
 import functools
 import re
@@ -23,8 +23,11 @@ from omniweave.modeling.loss import Head
 from omniweave.modeling.padded import UNPLACED, unpad, vision_items
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.modeling.qwen3_omni import layers
+from omniweave.modeling.qwen3_omni.speech import teacher
 from omniweave.modeling.qwen3_omni.speech.speaking import Speaking
+from omniweave.modeling.qwen3_omni.speech.voices import voice_ids
 from omniweave.modeling.towers import Tower
+from omniweave.modeling.voice import Voice
 from omniweave.processing.qwen3_omni.mel import audio_tokens
 from omniweave.processing.qwen3_omni.positions import mrope_positions
 from omniweave.processing.qwen3_omni.processor import Qwen3OmniProcessor
@@ -37,12 +40,21 @@ _SUBCLASSES = {
         layers.Qwen3OmniAudioEncoder,
         layers.Qwen3OmniDecoderLayer,
         layers.Qwen3OmniMoeBlock,
+        layers.Qwen3OmniTalkerLayer,
+        layers.Qwen3OmniTalkerMoeBlock,
         layers.Qwen3OmniVisionBlock,
+        teacher.Qwen3OmniTalker,
         PatchProjection,
     )
 }
 _DECODER = r"thinker\.model\.language_model\.layers\.\d+"
 _TALKER = r"talker(\.code_predictor)?\.model\.layers\.\d+"
+
+
+def _specialise_all(root: nn.Module) -> None:
+    for module in root.modules():
+        if type(module) in _SUBCLASSES:
+            specialise(module, _SUBCLASSES[type(module)])
 
 
 class Qwen3OmniForConditionalGeneration(Speaking, OmniModel, transformers.Qwen3OmniMoeForConditionalGeneration):
@@ -67,19 +79,20 @@ class Qwen3OmniForConditionalGeneration(Speaking, OmniModel, transformers.Qwen3O
     _no_split_modules: Any = [
         *upstream.Qwen3OmniMoePreTrainedModel._no_split_modules,
         "Qwen3OmniDecoderLayer",
+        "Qwen3OmniTalkerLayer",
         "Qwen3OmniAudioEncoder",
         "Qwen3OmniVisionBlock",
     ]
 
     def __init__(self, config: transformers.Qwen3OmniMoeConfig) -> None:
-        text = config.thinker_config.text_config
-        takes_ours = can_replace_experts(config, text) and text.hidden_act == "silu"
+        texts = config.thinker_config.text_config, config.talker_config.text_config
+        takes_ours = [can_replace_experts(config, text) and text.hidden_act == "silu" for text in texts]
         super().__init__(config)
-        if takes_ours:
+        if takes_ours[0]:
             self.decoder.config._experts_implementation = EXPERTS_IMPLEMENTATION
-        for module in self.thinker.modules():
-            if type(module) in _SUBCLASSES:
-                specialise(module, _SUBCLASSES[type(module)])
+        if takes_ours[1] and self.has_talker:
+            self.talker.model.config._experts_implementation = EXPERTS_IMPLEMENTATION
+        _specialise_all(self.thinker)
         specialise(self.thinker.lm_head, Head)
         self._no_split_modules = set(self._no_split_modules) - {each.__name__ for each in _SUBCLASSES if each}
         self._fsdp_plan = self.sharding_plan()
@@ -106,6 +119,10 @@ class Qwen3OmniForConditionalGeneration(Speaking, OmniModel, transformers.Qwen3O
                 for weight in (*layer.mlp.experts.parameters(), layer.mlp.gate.weight):
                     normal_(weight, std=self.config.initializer_range)
 
+    def enable_talker(self) -> None:
+        super().enable_talker()
+        _specialise_all(self.talker)
+
     def disable_talker(self) -> None:
         super().disable_talker()
         self.config.enable_audio_output = False
@@ -128,6 +145,13 @@ class Qwen3OmniForConditionalGeneration(Speaking, OmniModel, transformers.Qwen3O
 
     def unused_modules(self) -> list[nn.Module]:
         return [self.talker, self.code2wav] if self.has_talker else []
+
+    def voice(self) -> Voice | None:
+        if not self.has_talker:
+            return None
+        config, loss = self.config.talker_config, functools.partial(teacher.speech_loss, self)
+        check = functools.partial(voice_ids, config)
+        return Voice(self, self.talker, self.talker.codec_head, config.accept_hidden_layer, loss, check)
 
     def towers(self) -> dict[str, Tower]:
         config, thinker = self.config.thinker_config, self.thinker.model

@@ -11,9 +11,10 @@ from transformers.image_utils import make_flat_list_of_images
 from transformers.video_utils import make_batched_videos
 
 from omniweave.errors import SetupError
-from omniweave.processing.conversation import Conversation, Media, Source
+from omniweave.processing.conversation import Conversation, Media, Source, Speech
 from omniweave.processing.media import audio_header, decode_audio, image_size, to_rgb, video_header
 from omniweave.processing.patches import Patches, PatchFormat
+from omniweave.processing.qwen3_omni.codec import count_frames
 from omniweave.processing.qwen3_omni.mel import MelFrames, audio_tokens, mel_frames
 from omniweave.processing.qwen3_omni.positions import frame_times, mrope_positions
 from omniweave.processing.rendering import ANSWER, BREAK, JOIN, MEDIA, OmniProcessor
@@ -107,6 +108,9 @@ class Qwen3OmniProcessor(OmniProcessor, Qwen3OmniMoeProcessor):
         ids = np.r_[vision_start, audio_start, np.where(is_picture, pad, self.audio_token_id), audio_end, vision_end]
         where_pictures, where_sound = 2 + np.flatnonzero(is_picture), 2 + np.flatnonzero(~is_picture)
         return ids, [Placement(pictures, where_pictures, seconds), Placement(clip, where_sound)]
+
+    def speech_frames(self, speech: Speech) -> int:
+        return count_frames(speech)
 
     def positions(self, length: int, media: Sequence[Placement]) -> np.ndarray:
         return mrope_positions(length, media, self.image_processor.merge_size, self.position_id_per_seconds)

@@ -79,10 +79,21 @@ class Speaking:
 
     def add_voice(self, name: str, like: str | None = None) -> None:
         """A new voice, which sounds `like` another (Ethan unless given) until it is tuned."""
-        if not self.has_talker:
-            raise SetupError("this model has no talker, so it has no voices")
         if hasattr(self, "peft_config"):
             raise SetupError("add the voice before the adapter is made, so that the adapter saves it")
-        row = voices.add_voice(self.talker, name, like)
-        self.config.talker_config.speaker_id = self.talker.config.speaker_id
-        self.added_voices = self.added_voices | {name.strip().lower(): row}
+        name = name.strip().lower()
+        self.name_voices({name: voices.copy_voice(self._talker_for_voices(), name, like)})
+
+    def name_voices(self, rows: dict[str, int]) -> None:
+        """Name rows of the talker's codec embedding, such as those that an adapter brings."""
+        talker = self._talker_for_voices()
+        named = (talker.config.speaker_id or {}) | rows
+        if len(set(named.values())) < len(named):
+            raise SetupError(f"this model has other voices in the rows of {', '.join(rows)}")
+        self.config.talker_config.speaker_id = talker.config.speaker_id = named
+        self.added_voices = self.added_voices | rows
+
+    def _talker_for_voices(self) -> Any:
+        if not self.has_talker:
+            raise SetupError("this model has no talker, so it can have no voices")
+        return self.talker

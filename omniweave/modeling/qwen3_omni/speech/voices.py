@@ -12,11 +12,12 @@ from omniweave.modeling.weights import whole
 DEFAULT_VOICE = "ethan"
 
 
-def voice_ids(config: Any, speaker: str | Sequence[str] | None, rows: int) -> list[int]:
+def voice_ids(config: Any, speaker: str | Sequence[str] | None, rows: int | None = None) -> list[int]:
     """`config` is the talker's, and `speaker` one name or one for each row."""
     known = config.speaker_id or {}
-    names = [speaker or DEFAULT_VOICE] * rows if isinstance(speaker, str | None) else list(speaker)
-    if len(names) != rows:
+    given = [speaker] * (1 if rows is None else rows) if isinstance(speaker, str | None) else speaker
+    names = [name or DEFAULT_VOICE for name in given]
+    if rows not in (None, len(names)):
         raise SetupError(f"there are {len(names)} speakers for {rows} row(s): give one name, or one for each row")
     for name in names:
         if str(name).lower() not in known:
@@ -25,8 +26,9 @@ def voice_ids(config: Any, speaker: str | Sequence[str] | None, rows: int) -> li
 
 
 @torch.no_grad()
-def add_voice(talker: Any, name: str, like: str | None) -> int:
-    config, name = talker.config, name.strip().lower()
+def copy_voice(talker: Any, name: str, like: str | None) -> int:
+    """Into the next free row, which is returned."""
+    config = talker.config
     (source,) = voice_ids(config, like, 1)
     if not name or name in config.speaker_id:
         raise SetupError(f"a new voice needs a name other than {', '.join(sorted(config.speaker_id))}")
@@ -40,5 +42,4 @@ def add_voice(talker: Any, name: str, like: str | None) -> int:
     weight.copy_(
         distribute_tensor(table, weight.device_mesh, weight.placements) if isinstance(weight, DTensor) else table
     )
-    config.speaker_id = config.speaker_id | {name: new}
     return new
