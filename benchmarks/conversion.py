@@ -76,16 +76,27 @@ def _prepare(source: Path, cold: bool) -> None:
                 pass
 
 
-def measure(source: Path, destination: Path, options: dict, cold: bool) -> dict[str, float]:
-    """A copy of the source, then its conversion in a new process that has done its imports."""
+def measure(source: Path, destination: Path, options: dict, cold: bool, repeats: int) -> dict:
+    """Copies of the source and conversions of it in turn, each conversion in a new process that has done its imports.
+
+    The fastest of each counts. A virtual machine can take seconds a gigabyte to back pages that it has not used lately.
+    """
+    copies, runs = [], []
     _prepare(source, cold)
-    start = time.perf_counter()
-    subprocess.run(["cp", "--recursive", "--reflink=never", source, destination], check=True)
-    copy = time.perf_counter() - start
-    shutil.rmtree(destination)
-    _prepare(source, cold)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_convert, source, destination, options).result() | {"copy_seconds": copy}
+    for _ in range(repeats):
+        shutil.rmtree(destination, ignore_errors=True)
+        start = time.perf_counter()
+        subprocess.run(["cp", "--recursive", "--reflink=never", source, destination], check=True)
+        copies.append(time.perf_counter() - start)
+        shutil.rmtree(destination)
+        if cold:
+            _prepare(source, cold)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            runs.append(pool.submit(_convert, source, destination, options).result())
+        if cold:
+            _prepare(source, cold)
+    seconds, peak = min(run["seconds"] for run in runs), max(run["peak_gb"] for run in runs)
+    return {"seconds": seconds, "peak_gb": peak, "copy_seconds": min(copies), "runs": runs, "copies": copies}
 
 
 def main() -> None:
@@ -93,6 +104,7 @@ def main() -> None:
     parser.add_argument("--gb", type=float, default=8, help="the checkpoint's size (%(default)s)")
     parser.add_argument("--folder", help="where to work; the temporary folder unless given")
     parser.add_argument("--cold", action="store_true", help="read from the disk, not from the page cache")
+    parser.add_argument("--repeats", type=int, default=3, help="of each copy and conversion (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     directions = {}
@@ -103,8 +115,8 @@ def main() -> None:
             pool.submit(build, source, options.gb).result()
         gb = sum(path.stat().st_size for path in source.iterdir()) / 1e9
         for name, way in _WAYS.items():
-            directions[f"hf -> {name}"] = measure(source, there, way, options.cold)
-            directions[f"{name} -> hf"] = measure(there, back, {"to": "hf"}, options.cold)
+            directions[f"hf -> {name}"] = measure(source, there, way, options.cold, options.repeats)
+            directions[f"{name} -> hf"] = measure(there, back, {"to": "hf"}, options.cold, options.repeats)
             for folder in (there, back):
                 shutil.rmtree(folder)
     if options.json:
