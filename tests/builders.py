@@ -16,6 +16,7 @@ from omniweave.processing.media import encode_wav
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 MODELS = ("qwen3_omni", "kanana_v", "nemotron_omni")
+NEMOTRON_PUBLISHED = "published/Nemotron-3-Nano-Omni-30B-A3B-Reasoning"
 CORPUS = sorted(topics.values())[:12]
 KANANA_TEMPLATE = r"""
 {{- bos_token ~ 'A person talks with a careful assistant, who answers in few words.' }}
@@ -234,3 +235,12 @@ def mixed_rows(name, media):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def as_published_nemotron(tensors):
+    """The published files hold constants of the preprocessing, and none of the tensors that transformers adds."""
+    kept = {name: each for name, each in tensors.items() if not name.endswith(("lambda1", "summary_idxs"))}
+    return kept | {
+        "vision_model.radio_model.input_conditioner.norm_mean": torch.rand(3, 1, 1),
+        "sound_encoder.encoder.feature_extractor.featurizer.window": torch.rand(400),
+    }

@@ -52,7 +52,7 @@ class Adapter:
     def require_plain(self, layout: str) -> None:
         """Nothing but the two factors of linear layers can be exported."""
         others = [*self.replaced, *(name for name, each in self.updates.items() if each.magnitude is not None)]
-        others += [name for name in self.updates if "embed_tokens" in name]
+        others += [name for name in self.updates if "embed" in name and self.table.entries[name].row.vocabulary]
         if others:
             raise SetupError(
                 f"a {layout} adapter is written with plain LoRA of linear layers only, but this one has whole weights, "

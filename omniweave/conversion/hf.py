@@ -5,25 +5,34 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.files import json_at, progress, to_json, write_files
-from omniweave.conversion.lazy import Lazy
+from omniweave.conversion.lazy import Lazy, concatenated
 from omniweave.conversion.safetensors_files import in_files, read_safetensors, total_bytes, write_safetensors
 from omniweave.conversion.table import Table
 from omniweave.errors import SetupError
+from omniweave.modeling.weights import parts_by_name
 
 
 def read_tensors(folder: Path, table: Table) -> dict[str, Lazy]:
     """Names in memory and fused experts are taken too."""
-    if not (paths := shards_in(folder)):
+    if not shards_in(folder):
         raise SetupError(f"{folder} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
-    return read_safetensors(paths, table.published_views)
+    return read_beside(folder, table)
 
 
 def read_beside(folder: Path, table: Table) -> dict[str, Lazy]:
-    return read_safetensors(shards_in(folder), table.published_views)
+    parts = parts_by_name(table.shapes)
+
+    def views(name: str, like: Tensor) -> dict[str, Tensor]:
+        if len(parts.get(name, ())) < 2:
+            return table.published_views(name, like)
+        return dict(zip(parts[name], like.tensor_split(len(parts[name])), strict=True))
+
+    return read_safetensors(shards_in(folder), views)
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -42,6 +51,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Lazy], bar: Any) -> None:
     if not tensors:
         return
     folder.mkdir(exist_ok=True)
+    tensors = {name: concatenated([tensors[part] for part in own]) for name, own in parts_by_name(tensors).items()}
     shards = in_files(tensors)
     if len(shards) == 1:
         return write_safetensors(folder / SAFE_WEIGHTS_NAME, tensors, bar)

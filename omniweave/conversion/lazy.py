@@ -1,5 +1,6 @@
 """Tensors that stay on disk until a part of them is asked for. A conversion is a view of its source made of these."""
 
+import itertools
 import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
@@ -61,7 +62,7 @@ class Lazy:
             yield with_item(self.box, 0, slice(start, min(start + step, rows)))
 
     def narrow(self, axis: int, start: int, length: int) -> "Lazy":
-        if (start, length) == (0, self.shape[axis]):
+        if not self.shape or (start, length) == (0, self.shape[axis]):
             return self
 
         def fetch(box: Box) -> Tensor:
@@ -141,3 +142,15 @@ def mosaic(shape: Shape, tiles: Sequence[tuple[Shape, Lazy]]) -> Lazy:
         return result
 
     return Lazy(shape, first.dtype, fetch)
+
+
+def concatenated(parts: Sequence[Lazy]) -> Lazy:
+    """Along the first axis, in the dtype of the first."""
+    if len(parts) == 1:
+        return parts[0]
+    *starts, rows = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+    rest = parts[0].shape[1:]
+    corners = [(start, *[0] * len(rest)) for start in starts]
+    return mosaic(
+        (rows, *rest), [(corner, part.to(parts[0].dtype)) for corner, part in zip(corners, parts, strict=True)]
+    )

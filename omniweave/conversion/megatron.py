@@ -1,9 +1,11 @@
 """Megatron's `torch_dist` checkpoints, under Megatron-Bridge's names."""
 
 import io
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,10 @@ from omniweave.conversion import hf
 from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.dcp import METADATA, Stack, read_dcp, write_dcp
 from omniweave.conversion.files import BESIDE, progress, to_json, write_files
-from omniweave.conversion.lazy import Lazy, Shape, mosaic
-from omniweave.conversion.pieces import Piece, pack, unpack
+from omniweave.conversion.lazy import Lazy, Shape, concatenated
+from omniweave.conversion.pieces import Piece, pack, size_along, unpack, whole_piece
 from omniweave.conversion.safetensors_files import total_bytes
-from omniweave.conversion.table import Entry, Table
+from omniweave.conversion.table import Entry, Row, Table
 from omniweave.errors import SetupError
 
 TRACKER, RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
@@ -25,6 +27,8 @@ _TRAINING_STATE = re.compile(r"^(chained_\d+\.)*(optimizer|opt_param_scheduler|r
 _BARE_DECODER = ("embedding.", "decoder.", "output_layer.")
 _STACKED = re.compile(r"(decoder\.layers|experts\.experts)\.(?!\d)")
 _NUMBERED = re.compile(r"(decoder\.layers|experts\.experts)\.(\d+)")
+_NUMBERED_EXPERT = re.compile(r"(experts\.experts)\.(\d+)")
+_TENSOR = re.compile(r"(\.weight|\.bias)?\.\w+$")  # what follows a module's name, a section's included
 
 
 def iteration_in(folder: Path) -> Path:
@@ -53,14 +57,12 @@ def unstacked(saved: Mapping[str, Lazy], table: Table) -> dict[str, Lazy]:
     """The model's tensors, with the layer and the expert in every name, however Megatron saved them."""
     tensors: dict[str, Lazy] = {}
     for key, tensor in saved.items():
+        key = key.removeprefix(table.megatron_wrapper)
         key = table.megatron_decoder + key if key.startswith(_BARE_DECODER) else key
         tensors |= _unstacked(key.replace(".local_experts.", ".experts."), tensor)
     # With `singleton_local_shards`, the two halves of a gated layer have a key each.
     for key in [key[:-2] for key in tensors if key.endswith("_w") and key[:-1] + "v" in tensors]:
-        gate, up = tensors.pop(f"{key}_w"), tensors.pop(f"{key}_v")
-        rows, rest = gate.shape[0], gate.shape[1:]
-        zeros = (0,) * len(rest)
-        tensors[key] = mosaic((rows + up.shape[0], *rest), [((0, *zeros), gate), ((rows, *zeros), up)])
+        tensors[key] = concatenated([tensors.pop(f"{key}_w"), tensors.pop(f"{key}_v")])
     return tensors
 
 
@@ -81,12 +83,18 @@ def pieces_of(entry: Entry, shapes: Mapping[str, Shape], key: str | None = None)
         return []
     if isinstance(template, tuple):
         apart = zip(entry.names, template, strict=True)
-        return [Piece(name, *entry.place(each), 0, 0, shapes[name][0], 0, shapes[name][0]) for name, each in apart]
+        return [whole_piece(name, *entry.place(each), 0, shapes[name][0]) for name, each in apart]
     own_key, index = entry.place(template)
-    pieces, position, extent = [], 0, sum(shapes[name][0] for name in entry.names)
+    if sections := entry.row.sections:
+        starts = itertools.accumulate((rows for _, rows in sections), initial=0)
+        return [
+            whole_piece(entry.names[0], f"{key or own_key}.{section}", index, start, rows)
+            for (section, rows), start in zip(sections, starts, strict=False)
+        ]
+    pieces, position, extent = [], 0, sum(size_along(shapes[name]) for name in entry.names)
     for group in range(groups):
         for name in entry.names:
-            length = shapes[name][0] // groups
+            length = size_along(shapes[name]) // groups
             pieces.append(Piece(name, key or own_key, index, 0, group * length, length, position, extent))
             position += length
     return pieces
@@ -108,8 +116,10 @@ def published_tensors(packed: dict[str, Lazy], table: Table) -> dict[str, Lazy]:
 
 
 def write(folder: Path, checkpoint: Checkpoint) -> None:
+    checkpoint = replace(checkpoint, tensors=checkpoint.table.for_megatron(checkpoint.tensors))
     table, tensors = checkpoint.table, checkpoint.tensors
-    pieces, native, stacked = [], set(), set()
+    pieces: list[Piece] = []
+    native: dict[str, Row] = {}
     for entry in table.distinct_entries():
         row = entry.row
         if entry.names[0] not in tensors:
@@ -118,33 +128,35 @@ def write(folder: Path, checkpoint: Checkpoint) -> None:
         if row.alias and row.writes_alias:
             own += pieces_of(entry, table.shapes, entry.place(row.alias)[0])
         pieces += own
-        native |= {piece.key for piece in own if row.native and not row.vocabulary}
-        stacked |= {piece.key for piece in own if row.native and row.stacked}
+        native |= {piece.key: row for piece in own if row.native}
     packed = pack(pieces, tensors)
-    homeless = {name: tensor for name, tensor in tensors.items() if table.entries[name].row.megatron is None}
+    homeless = checkpoint.left_over(lambda row: row.megatron)
     with progress(folder, total_bytes(packed, homeless)) as bar:
         hf.write_tensors(folder / BESIDE, homeless, bar)
-        write_iteration(folder, packed, stacked, native, {}, bar)
+        write_iteration(folder, packed, native, {}, bar)
     finish(folder, checkpoint.files)
 
 
 def write_iteration(
-    folder: Path, packed: Mapping[str, Lazy], stacked: set[str], native: set[str], run_config: dict[str, Any], bar: Any
+    folder: Path, packed: Mapping[str, Lazy], native: Mapping[str, Row], run_config: dict[str, Any], bar: Any
 ) -> None:
-    """Keys in `stacked` give their numbers up for leading axes, and `native` ones' modules get an `_extra_state`."""
+    """The keys of Megatron's own modules give their numbers up for leading axes, and get an `_extra_state`."""
     layers: dict[str, dict[Shape, Lazy]] = defaultdict(dict)
-    stateful = set()
+    stateful = {}
     for key, tensor in packed.items():
-        index = tuple(int(number) for _, number in _NUMBERED.findall(key)) if key in stacked else ()
-        stack = _NUMBERED.sub(r"\1", key) if key in stacked else key
+        index: Shape = ()
+        stack = key
+        if key in native:
+            numbered = _NUMBERED if native[key].stacked else _NUMBERED_EXPERT
+            index, stack = tuple(int(number) for _, number in numbered.findall(key)), numbered.sub(r"\1", key)
+            stateful[_TENSOR.sub("", stack)] = stack
         if (first := next(iter(layers[stack].values()), tensor)).dtype != tensor.dtype:
             raise SetupError(f"{key} is {tensor.dtype}, but Megatron stacks it with {first.dtype} layers")
         layers[stack][index] = tensor
-        stateful |= {stack} if key in native else set()
     stacks = {key: (tuple(max(axis) + 1 for axis in zip(*each, strict=True)), each) for key, each in layers.items()}
 
     iteration = folder / "iter_0000001"
-    write_dcp(iteration, stacks, _extra_states({key: stacks[key] for key in sorted(stateful)}), bar)
+    write_dcp(iteration, stacks, _extra_states({module: stacks[key] for module, key in stateful.items()}), bar)
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
     run_config = run_config | {
@@ -170,8 +182,8 @@ def _extra_states(stacks: Mapping[str, Stack]) -> dict[str, bytes]:
 
     empty = _saved([torch.empty(0, dtype=torch.uint8)])
     return {
-        f"{key.rpartition('.')[0]}._extra_state/shard_{dotted(index, '0')}_{dotted(leading, '1')}": empty
-        for key, (leading, tensors) in stacks.items()
+        f"{module}._extra_state/shard_{dotted(index, '0')}_{dotted(leading, '1')}": empty
+        for module, (leading, tensors) in stacks.items()
         for index in tensors
     }
 

@@ -13,10 +13,10 @@ from transformers.utils import logging
 from omniweave.conversion import megatron
 from omniweave.conversion.adapter import Adapter, Update, alpha_of, common_dtype, joined, joined_rank
 from omniweave.conversion.files import ADAPTER_CONFIG, Files, progress, to_json
-from omniweave.conversion.lazy import Lazy
+from omniweave.conversion.lazy import Lazy, Shape, concatenated
 from omniweave.conversion.pieces import pack, some_of, unpack
 from omniweave.conversion.safetensors_files import total_bytes
-from omniweave.conversion.table import Entry, Table
+from omniweave.conversion.table import Entry, Row, Table
 from omniweave.errors import SetupError
 
 logger = logging.get_logger("transformers.omniweave")
@@ -53,9 +53,25 @@ def _run_setting(folder: Path, section: str, name: str) -> Any:
         return None
 
 
+def _ranks_of(entry: Entry, ranks: dict[str, int | None]) -> int:
+    return ("expert" in entry.fields and ranks["expert_tensor"]) or ranks["tensor_model"] or 0
+
+
+def _of_halves(halves: list[Update | None], entry: Entry, shape: Shape, ranks: dict[str, int | None]) -> Update:
+    """`CanonicalLoRA` takes an ungated layer for a gated one, and so adapts the halves of each rank's rows apart."""
+    ordered = {number: _in_order(half, entry, ranks) for number, half in enumerate(halves) if half}
+    rows = shape[0] // (2 * (count := _ranks_of(entry, ranks)))
+    parts = [
+        ((2 * rank + number) * rows, replace(half, b=half.b.narrow(0, rank * rows, rows)))
+        for number, half in ordered.items()
+        for rank in range(count)
+    ]
+    return joined(parts, shape, joined_rank(parts), parts[0][1].scale)
+
+
 def _in_order(update: Update, entry: Entry, ranks: dict[str, int | None]) -> Update:
     """`CanonicalLoRA` saves a gate's or an up projection's B as if it held both: each rank's first half comes first."""
-    count = ("expert" in entry.fields and ranks["expert_tensor"]) or ranks["tensor_model"]
+    count = _ranks_of(entry, ranks)
     if not count or update.b.shape[0] % (2 * count):
         raise SetupError(
             f"the rows of {_module(entry)}'s adapters lie in an order that depends on the ranks that saved them: "
@@ -78,6 +94,11 @@ def read(
     if not isinstance(alpha := alpha or _run_setting(folder, "peft", "alpha"), int | float):
         raise SetupError(f"no {megatron.RUN_CONFIG} in {folder} gives the adapter's peft.alpha: pass --lora_alpha")
     ranks = {kind: _run_setting(folder, "model", f"{kind}_parallel_size") for kind in ("tensor_model", "expert_tensor")}
+    packed = dict(packed)
+    for entry in _adaptable(table):
+        key = _module(entry) + MARK + _B
+        if (sections := [f"{key}.{section}" for section, _ in entry.row.sections]) and packed.keys() >= set(sections):
+            packed[key] = concatenated([packed.pop(each) for each in sections])
     unused = set(packed)
     updates: dict[str, Update] = {}
 
@@ -97,9 +118,15 @@ def read(
         if fused := take(_module(entry) + MARK):
             # One A serves all the fused tensors, and B's rows lie as the weight's do.
             shapes = {name: (table.shapes[name][0], fused.rank) for name in entry.names}
-            pieces = megatron.pieces_of(entry, shapes, key := _module(entry) + MARK + _B)
+            whole = replace(entry, row=replace(entry.row, sections=()))
+            pieces = megatron.pieces_of(whole, shapes, key := _module(entry) + MARK + _B)
             for name, b in unpack(pieces, {key: fused.b}, shapes).items():
-                updates[name] = replace(fused, b=b) if "expert" in entry.fields else _trimmed(replace(fused, b=b))
+                is_one_in_peft = "expert" in entry.fields and len(entry.names) > 1
+                updates[name] = replace(fused, b=b) if is_one_in_peft else _trimmed(replace(fused, b=b))
+            continue
+        if entry.row.lora == ("linear_fc1",):
+            if any(halves := [take(f"{_module(entry)}{MARK}adapter_{half}.") for half in ("gate", "up")]):
+                updates[entry.names[0]] = _of_halves(halves, entry, table.shapes[entry.names[0]], ranks)
             continue
         for name, prefix in _apart(entry).items():
             if update := take(prefix):
@@ -133,9 +160,11 @@ def write(folder: Path, adapter: Adapter) -> None:
     table, updates = adapter.table, adapter.updates
     if others := [name for name in updates if not table.entries[name].row.lora]:
         raise SetupError(f"Megatron's adapters have no place for {some_of(others)}: merge the adapter, with --merge")
-    # `CanonicalLoRA` keeps the rank, but its dense gate and up projections would load right at one TP size only.
-    adapted = [table.entries[name] for name in updates]
-    is_canonical = not any(_is_gated(entry) and "expert" not in entry.fields for entry in adapted)
+    # `CanonicalLoRA` keeps the rank, but its dense gate and up projections would load right at one TP size only,
+    # and it takes every dense first layer to be gated.
+    dense = {target for entry in _adaptable(table) if "expert" not in entry.fields for target in entry.row.lora}
+    adapted = {target for name in updates for target in table.entries[name].row.lora}
+    is_canonical = not any(target.startswith("linear_fc1") for target in dense & adapted)
     layers = _layers(table, is_canonical)
     targets = {target for entry, own in layers.values() if updates.keys() & entry.names for target in own}
     entries = {prefix: entry for prefix, (entry, own) in layers.items() if targets.issuperset(own)}
@@ -150,13 +179,17 @@ def write(folder: Path, adapter: Adapter) -> None:
     rank = max(map(joined_rank, parts.values()))
     scale = Counter(update.scale for update in updates.values()).most_common(1)[0][0]
     packed: dict[str, Lazy] = {}
+    rows_of: dict[str, Row] = {}
+    trained: list[Lazy] = []
     for prefix, entry in entries.items():
         *rows, total = starts(entry)
         whole = joined(parts[prefix], (total, table.shapes[entry.names[0]][1]), rank, scale)
         bs = {name: whole.b.narrow(0, row, table.shapes[name][0]) for row, name in zip(rows, entry.names, strict=True)}
         pieces = megatron.pieces_of(entry, {name: b.shape for name, b in bs.items()}, prefix + _B)
-        packed |= {prefix + _A: whole.a, **pack(pieces, bs)}
-    dtype = common_dtype(packed[prefix + key] for prefix in parts if parts[prefix] for key in (_A, _B))
+        packed |= (own := {prefix + _A: whole.a, **pack(pieces, bs)})
+        rows_of |= dict.fromkeys(own, entry.row)
+        trained += [whole.a, whole.b] if parts[prefix] else []
+    dtype = common_dtype(trained)
     packed = {key: tensor.to(dtype) for key, tensor in packed.items()}
     peft = {
         "_target_": f"megatron.bridge.peft.{'canonical_lora.CanonicalLoRA' if is_canonical else 'lora.LoRA'}",
@@ -166,5 +199,5 @@ def write(folder: Path, adapter: Adapter) -> None:
         "share_expert_adapters": False,
     }
     with progress(folder, total_bytes(packed)) as bar:
-        megatron.write_iteration(folder, packed, set(packed), set(packed), {"peft": peft}, bar)
+        megatron.write_iteration(folder, packed, rows_of, {"peft": peft}, bar)
     megatron.finish(folder, adapter.files | {ADAPTER_CONFIG: to_json(adapter.settings)})

@@ -44,7 +44,8 @@ def read(folder: Path, table: Table, files: Files) -> Adapter:
             modules[match[1]][match[2]] = tensor
         else:
             replaced[key] = tensor
-    stacks = {(name.rpartition(".")[2], like.shape) for name, like in table.state.items() if _is_stack(table, name)}
+    stacked = ((name.rpartition(".")[2], like.shape) for name, like in table.state.items() if _is_stack(table, name))
+    stacks = list(dict.fromkeys(stacked))
     updates = dict(each for module in modules.items() for each in _updates(*module, table, stacks, settings))
     return Adapter(table, files, updates, replaced, {key: settings[key] for key in _KEPT_SETTINGS if key in settings})
 
@@ -69,7 +70,7 @@ def _is_stack(table: Table, name: str) -> bool:
 
 
 def _updates(
-    module: str, factors: dict[str, Lazy], table: Table, stacks: set[tuple[str, torch.Size]], settings: dict[str, Any]
+    module: str, factors: dict[str, Lazy], table: Table, stacks: list[tuple[str, torch.Size]], settings: dict[str, Any]
 ) -> Iterator[tuple[str, Update]]:
     """The updates that one PEFT layer holds: of one matrix, or of every expert's."""
     is_embedding = "lora_embedding_A" in factors
@@ -88,6 +89,12 @@ def _updates(
 
     # PEFT's keys do not say which of a module's stacks they adapt, but the shapes do.
     owner = module.replace(".base_layer", "")
+    if len({shape for _, shape in stacks}) < len(stacks):
+        # Square experts: PEFT wraps those that are targets in their order, so that the last is outermost.
+        targets = tuple(settings.get("target_parameters") or ())
+        stacks = [each for each in stacks if f"{owner}.{each[0]}".endswith(targets)][::-1][
+            module.count(".base_layer") :
+        ]
     for parameter, (experts, rows, columns) in stacks:
         if (b.shape[:1], a.shape[1:]) != ((rows,), (columns,)) or a.shape[0] % experts or b.shape[1:] != a.shape[:1]:
             continue
@@ -154,13 +161,34 @@ def _targets(adapter: Adapter, for_vllm: bool) -> Iterator[tuple[str, str, str]]
             yield name, module + ".base_layer" * depth, f"{module}.{name.rpartition('.')[2]}"
 
 
+def _layers(adapter: Adapter, for_vllm: bool) -> Iterator[tuple[str, str, bool, tuple[Lazy, Lazy, int, float]]]:
+    """Each PEFT layer's name, its name as a target, whether it is a stack, and what `_layer` gives."""
+    table = adapter.table
+    for name, module, target in _targets(adapter, for_vllm):
+        layer, is_stack = _layer(adapter, name), _is_stack(table, name)
+        if not (is_stack and for_vllm) or table.vllm_stacks_lora:
+            yield module, target, is_stack, layer
+            continue
+        rank, scale = layer[2:]
+        for published, view in table.views[name].items():
+            parts = [(0, adapter.updates[published])] if published in adapter.updates else []
+            own, module = joined(parts, view.shape, rank, scale), published.removesuffix(".weight")
+            yield module, module, False, (own.a, own.b, rank, scale)
+
+
 def _check_for_vllm(adapter: Adapter) -> None:
     table = adapter.table
     if not table.vllm_has_lora:
         raise SetupError(f"vLLM serves no adapters for {table.model_type}: merge it, with --merge")
-    if unserved := [name for name in adapter.updates if table.entries[name].row.vllm is None]:
+    rows = {name: table.entries[name].row for name in adapter.updates}
+    towers = [
+        name for name, row in rows.items() if not (row.native and str(row.megatron).startswith(table.megatron_decoder))
+    ]
+    if unserved := [name for name, row in rows.items() if row.vllm is None] + (
+        [] if table.vllm_adapts_towers else towers
+    ):
         raise SetupError(f"vLLM cannot adapt {some_of(unserved)}: merge the adapter, with --merge")
-    if not all(table.entries[name].row.native for name in adapter.updates):
+    if towers:
         logger.warning("The adapter changes a media tower: vLLM ignores that without --enable-tower-connector-lora")
 
 
@@ -170,11 +198,10 @@ def write(folder: Path, adapter: Adapter, for_vllm: bool) -> None:
         _check_for_vllm(adapter)
     tensors: dict[str, Lazy] = {}
     sizes, parameters = {}, []
-    for name, module, target in _targets(adapter, for_vllm):
-        a, b, rank, scale = _layer(adapter, name)
+    for module, target, is_stack, (a, b, rank, scale) in _layers(adapter, for_vllm):
         tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}
         sizes[target] = rank, alpha_of(scale, rank)
-        parameters += [target] if _is_stack(adapter.table, name) else []
+        parameters += [target] if is_stack else []
     rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
     config = LoraConfig(
         r=rank,

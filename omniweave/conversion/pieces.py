@@ -21,10 +21,24 @@ class Piece(NamedTuple):
     extent: int  # the size of `key[leading]` along the axis, padding included
 
 
+def whole_piece(name: str, key: str, leading: Shape, start: int, length: int) -> Piece:
+    """A run of rows that is all of its key."""
+    return Piece(name, key, leading, 0, start, length, 0, length)
+
+
+def size_along(shape: Shape, axis: int = 0) -> int:
+    """A scalar counts as one row."""
+    return shape[axis] if shape else 1
+
+
+def _sized(shape: Shape, axis: int, size: int) -> Shape:
+    return with_item(shape, axis, size) if shape else ()
+
+
 def packed_shapes(pieces: Iterable[Piece], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     packed: dict[str, Shape] = {}
     for piece in pieces:
-        shape = (*(each + 1 for each in piece.leading), *with_item(shapes[piece.name], piece.axis, piece.extent))
+        shape = (*(each + 1 for each in piece.leading), *_sized(shapes[piece.name], piece.axis, piece.extent))
         packed[piece.key] = tuple(map(max, shape, packed.get(piece.key, shape)))
     return packed
 
@@ -36,7 +50,7 @@ def pack(pieces: list[Piece], tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         part, others = tensors[piece.name].narrow(piece.axis, piece.start, piece.length), tiles[piece.key]
         if others and others[0][1].dtype != part.dtype:
             raise SetupError(f"{piece.name} is {part.dtype}, but shares {piece.key} with {others[0][1].dtype} tensors")
-        corner = with_item((0,) * len(part.shape), piece.axis, piece.position)
+        corner = _sized((0,) * len(part.shape), piece.axis, piece.position)
         others.append((piece.leading + corner, part.lifted(len(piece.leading))))
     shapes = packed_shapes(pieces, {name: tensor.shape for name, tensor in tensors.items()})
     return {key: mosaic(shapes[key], parts) for key, parts in tiles.items()}
@@ -48,7 +62,7 @@ def unpack(pieces: list[Piece], packed: Mapping[str, Lazy], shapes: Mapping[str,
     tiles: dict[str, dict[Shape, Lazy]] = defaultdict(dict)
     for piece in pieces:
         part = packed[piece.key].at(*piece.leading).narrow(piece.axis, piece.position, piece.length)
-        tiles[piece.name].setdefault(with_item((0,) * len(part.shape), piece.axis, piece.start), part)
+        tiles[piece.name].setdefault(_sized((0,) * len(part.shape), piece.axis, piece.start), part)
     return {name: mosaic(shapes[name], list(parts.items())) for name, parts in tiles.items()}
 
 

@@ -1,15 +1,18 @@
 """vLLM's `sharded_state` files: each rank's tensors as it holds them in memory."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import torch
+
 from omniweave.conversion import hf
 from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.files import BESIDE, progress, write_files
 from omniweave.conversion.lazy import Lazy, held
-from omniweave.conversion.pieces import Piece, pack, some_of, unpack
+from omniweave.conversion.pieces import Piece, pack, size_along, some_of, unpack
 from omniweave.conversion.safetensors_files import in_files, read_safetensors, total_bytes, write_safetensors
 from omniweave.conversion.table import Entry, Table
 from omniweave.errors import SetupError
@@ -27,16 +30,19 @@ def _pieces_of(entry: Entry, key: str, index: tuple[int, ...], table: Table, ran
     row, axis = entry.row, entry.row.split
     if axis is None or axis >= len(table.shapes[entry.names[0]]) or (row.divides or ranks) % ranks:
         axis, rank, ranks = 0, 0, 1
-    runs = []
-    for name, heads in zip(entry.names, row.heads or [ranks] * len(entry.names), strict=True):
-        size = table.shapes[name][axis] // row.blocks
+    runs: list[tuple[str, int, int, int]] = []
+    parts = [(name, 0, size_along(table.shapes[name], axis) // row.blocks) for name in entry.names]
+    if row.sections:
+        starts = itertools.accumulate((rows for _, rows in row.sections), initial=0)
+        parts = [(entry.names[0], first, rows) for (_, rows), first in zip(row.sections, starts, strict=False)]
+    for (name, first, size), heads in zip(parts, row.heads or [ranks] * len(parts), strict=True):
         padded = size + -size % _VOCABULARY_MULTIPLE if row.vocabulary else size
         shares = min(heads, ranks)
-        if padded % shares or max(heads, ranks) % shares or (shares < ranks and name == entry.names[0]):
+        if padded % shares or max(heads, ranks) % shares or (shares < ranks and not runs):
             raise SetupError(f"vLLM cannot divide {name}, of shape {table.shapes[name]}, among {ranks} ranks")
         room = padded // shares
         start = min(size, rank * shares // ranks * room)
-        runs += [(name, block * size + start, min(room, size - start), room) for block in range(row.blocks)]
+        runs += [(name, first + block * size + start, min(room, size - start), room) for block in range(row.blocks)]
     pieces, position, extent = [], 0, sum(room for *_, room in runs)
     for name, start, length, room in runs:
         pieces.append(Piece(name, key, index, axis, start, length, position, extent))
@@ -94,19 +100,34 @@ def read_tensors(folder: Path, table: Table) -> dict[str, Lazy]:
         pieces += [piece._replace(key=f"{piece.key} of rank {rank}") for piece in own]
         packed |= {f"{key} of rank {rank}": tensor for key, tensor in tensors.items() if key not in constants}
     try:
-        return unpack(pieces, packed, table.shapes) | hf.read_beside(folder / BESIDE, table)
+        found = _computed(unpack(pieces, packed, table.shapes), table, inverse=True)
     except SetupError as error:
         advice = f"a shard of rank {len(ranks)} or above may be missing, or be of another vLLM version or backend"
         raise SetupError(f"{error}. {folder} has {len(ranks)} rank(s): {advice}") from error
+    for name, default in table.defaults.items():
+        if name in found and torch.equal(found[name].read(), default.to(found[name].dtype)):
+            del found[name]
+    return found | hf.read_beside(folder / BESIDE, table)
+
+
+def _computed(tensors: Mapping[str, Lazy], table: Table, inverse: bool = False) -> dict[str, Lazy]:
+    """With the few that vLLM holds as a function of the published ones, in float32."""
+    functions = {name: entry.row.in_vllm[inverse] for name, entry in table.entries.items() if entry.row.in_vllm}
+    return {
+        name: each.to(torch.float32).map(functions[name], each.shape) if name in functions else each
+        for name, each in tensors.items()
+    }
 
 
 def write(folder: Path, checkpoint: Checkpoint, tp_size: int) -> None:
     table, tensors = checkpoint.table, checkpoint.tensors
     constants = {key: held(value) for key, value in table.vllm_constants().items()}
-    ranks = [pack(_pieces(table, rank, tp_size), tensors) | constants for rank in range(tp_size)]
-    homeless = {
-        name: tensor for name, tensor in tensors.items() if table.entries[name].row.vllm is None or name in table.tied
-    }
+    defaults = {name: held(value) for name, value in table.defaults.items()}
+    complete = _computed(defaults | tensors, table)
+    ranks = [pack(_pieces(table, rank, tp_size), complete) | constants for rank in range(tp_size)]
+    # Also what a rank's state cannot give back as it was.
+    homeless = checkpoint.left_over(lambda row: row.vllm and not row.in_vllm)
+    homeless |= {name: tensors[name] for name in (*table.tied, *defaults) if name in tensors}
     with progress(folder, total_bytes(*ranks, homeless)) as bar:
         for rank, state in enumerate(ranks):
             for part, shard in enumerate(in_files(state)):

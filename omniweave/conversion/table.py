@@ -5,17 +5,19 @@ import functools
 import importlib
 import pkgutil
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from omniweave.auto import MODELS, AutoOmniModel
 from omniweave.conversion import tables
 from omniweave.conversion.files import Files
-from omniweave.conversion.lazy import Shape
+from omniweave.conversion.lazy import Lazy, Shape
 from omniweave.errors import SetupError
 
 
@@ -33,15 +35,17 @@ class Row:
         groups: Megatron interleaves the fused tensors in this many groups.
         alias: another name that Megatron may have saved it under.
         writes_alias: Megatron's layer specs disagree, so that both names must be written.
-        stacked: Megatron keeps the layers of this tensor in one stack.
+        stacked: Megatron keeps the layers of this tensor in one stack. It stacks experts regardless.
         native: one of Megatron's own modules, not a replicated Hugging Face one.
         lora: the target of each fused tensor in Megatron-Bridge's `CanonicalLoRA`.
         vocabulary: both layouts may pad its rows.
         split: the axis that vLLM divides among ranks. A bias of a layer split by columns is replicated.
         blocks: the published tensor holds this many, each divided by itself.
-        heads: the heads of each fused tensor. vLLM divides no head, and repeats those that are fewer than the ranks.
+        sections: likewise, but unequal: rows by name. Megatron has a key for each.
+        heads: those of each fused tensor or section. vLLM divides none, and repeats them if fewer than the ranks.
         divides: vLLM splits the tensor only if the number of ranks divides this.
         may_replicate: vLLM keeps it whole on every rank when told to run the towers data-parallel.
+        in_vllm: what vLLM computes from it while loading, and the inverse.
     """
 
     published: str | tuple[str, ...]
@@ -56,9 +60,11 @@ class Row:
     vocabulary: bool = False
     split: int | None = None
     blocks: int = 1
+    sections: tuple[tuple[str, int], ...] = ()
     heads: tuple[int, ...] = ()
     divides: int | None = None
     may_replicate: bool = False
+    in_vllm: tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] | None = None
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -83,15 +89,22 @@ class Table:
     """A model's config, with every tensor that it implies. A model subclasses this in `tables/`."""
 
     model_type: ClassVar[str]
+    other_types: ClassVar[tuple[str, ...]] = ()  # of the whole model
     part_types: ClassVar[tuple[str, ...]] = ()  # model types of a main part that other tools save alone
     separable: ClassVar[tuple[str, ...]]  # prefixes of the parts that a source may lack whole, for a base to supply
     megatron_decoder: ClassVar[str]  # the prefix of the GPTModel
+    megatron_wrapper: ClassVar[str] = ""  # a prefix of every key in older checkpoints
+    carried: ClassVar[tuple[str, ...]] = ()  # prefixes of published tensors that the model does not use
     vllm_has_lora: ClassVar[bool]
+    vllm_adapts_towers: ClassVar[bool] = True
+    vllm_stacks_lora: ClassVar[bool] = True  # one pair of factors for all of a layer's experts, as PEFT saves them
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.model_class = MODELS[self.model_type]
         try:
-            self.config = self.model_class.config_class.from_dict(copy.deepcopy(settings))
+            self.config = self.model_class.config_class.from_dict(
+                PreTrainedConfig._decode_special_floats(copy.deepcopy(settings))
+            )
         except (StrictDataclassError, TypeError, ValueError) as error:
             raise SetupError(f"the config is not that of a {self.model_type} model: {error}") from error
 
@@ -105,6 +118,15 @@ class Table:
     def vllm_files(self, files: Files) -> Files:
         """The config and processor files as vLLM needs them."""
         return files
+
+    @property
+    def defaults(self) -> dict[str, Tensor]:
+        """Published tensors that a checkpoint may leave out, and their values then."""
+        return {}
+
+    def for_megatron(self, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+        """The same model, in which nothing that Megatron lacks has an effect."""
+        return tensors
 
     @classmethod
     def full_name(cls, name: str) -> str:
@@ -169,7 +191,11 @@ def _pattern(template: str) -> re.Pattern[str]:
 def table_class(model_type: str | None) -> type[Table]:
     for module in pkgutil.iter_modules(tables.__path__):
         importlib.import_module(f"{tables.__name__}.{module.name}")
-    known = {name: table for table in Table.__subclasses__() for name in (table.model_type, *table.part_types)}
+    known = {
+        name: table
+        for table in Table.__subclasses__()
+        for name in (table.model_type, *table.other_types, *table.part_types)
+    }
     if model_type not in known:
         raise SetupError(f"omniweave converts no model of type {model_type!r}; it converts {', '.join(known)}")
     return known[model_type]

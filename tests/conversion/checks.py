@@ -31,7 +31,11 @@ def assert_same_tensors(folder, expected):
 
 def load_plainly(folder):
     entries = dcp.FileSystemReader(folder / "iter_0000001").read_metadata().state_dict_metadata
-    state = {key: torch.empty(each.size) for key, each in entries.items() if "_extra_state" not in key}
+    state = {
+        key: torch.empty(each.size, dtype=each.properties.dtype)
+        for key, each in entries.items()
+        if "_extra_state" not in key
+    }
     dcp.load(state, checkpoint_id=folder / "iter_0000001", no_dist=True)
     return state
 

@@ -17,6 +17,11 @@ SIZES = {
         "vision": {"depth": 3, "embed_dim": 48, "hidden_size": 48, "num_heads": 4},
         "projector": {"encoder_hidden_size": 48, "hidden_size": 24},
     },
+    "nemotron_omni": {
+        "text": {"hybrid_override_pattern": "M*E-MEM*EMEM", "num_attention_heads": 8, "vocab_size": 520}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 5},
+        "vision": {"num_hidden_layers": 3, "hidden_size": 80, "num_attention_heads": 4},
+    },
 }
 
 

@@ -52,15 +52,15 @@ def test_merge_rounds_once_and_keeps_the_tuned_processor(original, adapter, tmp_
     for dtype, base in bases.items():
         edit_tensors(base / "model.safetensors", lambda old, to=dtype: {k: v.bfloat16().to(to) for k, v in old.items()})
     adapter, processor = shutil.copytree(adapter, tmp_path / "adapter"), ow.AutoOmniProcessor.from_pretrained(original)
-    processor.image_processor.size.longest_edge = 12_544
+    processor.image_processor.image_mean = [0.25] * 3
     processor.save_pretrained(adapter)
     half, full = (ow.convert(adapter, f"{base}-merged", "hf", base=base, merge=True) for base in bases.values())
     assert_same_tensors(half, {name: each.bfloat16() for name, each in tensors_in(full).items()})
-    assert ow.AutoOmniProcessor.from_pretrained(half).image_processor.size.longest_edge == 12_544
+    assert ow.AutoOmniProcessor.from_pretrained(half).image_processor.image_mean[0] == 0.25
 
 
 def test_adapter_returns_exactly(name, adapter, tmp_path):
-    for to in ("megatron", "vllm")[: 2 if name == "qwen3_omni" else 1]:
+    for to in ("megatron", "vllm")[: 1 if name == "kanana_v" else 2]:
         back = ow.convert(ow.convert(adapter, tmp_path / to, to), tmp_path / f"{to}-back", "hf")
         assert_same_tensors(back, adapter)
         assert torch.equal(logits_of(back), logits_of(adapter))
@@ -118,7 +118,13 @@ def test_fused_megatron_adapter_is_the_same_update_in_peft(qwen, tmp_path, exper
 
 @pytest.mark.parametrize(
     ("model", "variant", "to"),
-    [("kanana_v", "plain", "vllm"), ("qwen3_omni", "towers", "megatron"), ("qwen3_omni", "projectors", "vllm")],
+    [
+        ("kanana_v", "plain", "vllm"),
+        ("qwen3_omni", "towers", "megatron"),
+        ("qwen3_omni", "projectors", "vllm"),
+        ("nemotron_omni", "towers", "vllm"),
+        ("nemotron_omni", "towers", "megatron"),
+    ],
 )
 def test_what_a_layout_cannot_hold_is_refused(originals, tmp_path, model, variant, to):
     adapter = write_adapter(originals[model], tmp_path / "adapter", **VARIANTS[variant])

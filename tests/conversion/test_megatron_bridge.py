@@ -18,7 +18,7 @@ def bridge(originals, tmp_path_factory):
     folder, jobs = tmp_path_factory.mktemp("bridge"), {}
     for name, original in originals.items():
         plain = job(original, ow.convert(original, folder / f"{name}-export", "megatron"), name)
-        plain |= {"tp": 2, "ep": 2 if name == "qwen3_omni" else 1}
+        plain |= {"tp": 2, "ep": 1 if name == "kanana_v" else 2}
         # Our experts' adapters are for grouped experts, which need Transformer Engine.
         adapter = write_adapter(original, folder / f"{name}-peft", r=6, experts=name == "kanana_v")
         ours = ow.convert(adapter, folder / f"{name}-adapter", "megatron") / "iter_0000001"

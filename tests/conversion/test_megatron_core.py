@@ -12,7 +12,7 @@ import omniweave as ow
 from tests import builders
 from tests.conversion.checks import IDS, assert_same_tensors, logits_of, run_oracle
 
-PREFIXES = {"qwen3_omni": "thinker.language_model.", "kanana_v": "language_model."}
+PREFIXES = {"qwen3_omni": "thinker.language_model.", "kanana_v": "language_model.", "nemotron_omni": "language_model."}
 CASES = {
     "qwen3_omni-tp1": {},
     "qwen3_omni-tp2": {"tp": 2, "etp": 2, "metadata": {"non_homogeneous_layers": True}},
@@ -22,12 +22,23 @@ CASES = {
     "kanana_v-tp1": {"saved_prefix": ""},
     "kanana_v-tp2": {"tp": 2, "vocab_size": 768},
     "kanana_v-pp2": {"pp": 2, "tp": 2},
+    "nemotron_omni-tp1": {},
+    "nemotron_omni-tp2-ep2": {
+        "tp": 2,
+        "ep": 2,
+        "etp": 2,
+        "vocab_size": 768,
+        "saved_prefix": "llava_model.language_model.",
+    },
+    "nemotron_omni-pp2": {"pp": 2, "ep": 2},
 }
 
 
 def job(original, export, name, ids=IDS):
     config = ow.AutoOmniConfig.from_pretrained(original).get_text_config()
-    text = config.to_dict() | {"num_experts": getattr(config, "num_experts", None)}
+    text = config.to_dict() | {"num_hidden_layers": config.num_hidden_layers}
+    text["num_experts"] = getattr(config, "num_experts", text.get("n_routed_experts"))
+    text["pattern"] = getattr(config, "hybrid_override_pattern", None)
     return {"text": text, "prefix": PREFIXES[name], "load": export / "iter_0000001", "ids": ids.tolist()}
 
 

@@ -7,10 +7,28 @@ from safetensors.torch import load_file
 import omniweave as ow
 from tests import builders
 from tests.conversion.checks import IDS, assert_same_tensors, logits_of, run_oracle, tensors_in, write_adapter
+from tests.conversion.conftest import SIZES
 
 pytestmark = pytest.mark.vllm
 
 POSITIONS = torch.stack([torch.arange(24), torch.arange(24) // 2, torch.arange(24) % 5])  # as an image's differ
+
+
+@pytest.fixture(scope="module")
+def originals(originals, tmp_path_factory):
+    """vLLM builds only the standard ViTs, of which this is the smallest."""
+    sizes = SIZES["nemotron_omni"] | {"vision": {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6}}
+    folder = tmp_path_factory.mktemp("nemotron")
+    builders.write_checkpoint("nemotron_omni", folder, **sizes)
+    return originals | {"nemotron_omni": folder}
+
+
+def assert_read_back(state, original, folder):
+    """vLLM holds Mamba's `-exp(A_log)`, whose logarithm may differ in the last bit."""
+    found, expected = tensors_in(ow.convert(state, folder, "hf", base=original)), tensors_in(original)
+    rates = [name for name in expected if name.endswith("A_log")]
+    torch.testing.assert_close([found[name] for name in rates], [expected[name] for name in rates], atol=3e-7, rtol=0)
+    assert_same_tensors(folder, expected | {name: found[name] for name in rates})
 
 
 def text_job(name, model, **more):
@@ -28,11 +46,11 @@ def rank_state(folder, rank):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_vllm_loads_every_value_and_gives_our_logits(originals, tmp_path, ranks):
-    tied = builders.write_checkpoint(
-        "kanana_v", tmp_path / "tied", text={"tie_word_embeddings": True}, vision={"num_heads": 4}
-    )
-    originals, jobs = originals | {"tied": tied}, {}
+def test_vllm_loads_every_value_and_gives_our_logits(name, original, tmp_path, ranks):
+    originals, jobs = {name: original}, {}
+    if name == "kanana_v":
+        sizes = {"text": {"tie_word_embeddings": True}, "vision": {"num_heads": 4}}
+        originals["tied"] = builders.write_checkpoint(name, tmp_path / "tied", **sizes)
     for name, original in originals.items():
         export = ow.convert(original, tmp_path / f"{name}-export", "vllm")
         ours = ow.convert(original, tmp_path / f"{name}-ours", "vllm", tp_size=ranks)
@@ -45,7 +63,7 @@ def test_vllm_loads_every_value_and_gives_our_logits(originals, tmp_path, ranks)
         ours, theirs = tmp_path / f"{name}-ours", tmp_path / f"{name}-theirs"
         for rank in range(ranks):
             torch.testing.assert_close(rank_state(ours, rank), rank_state(theirs, rank), atol=0, rtol=0)
-        assert_same_tensors(ow.convert(theirs, tmp_path / f"{name}-back", "hf", base=original), original)
+        assert_read_back(theirs, original, tmp_path / f"{name}-back")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +84,7 @@ def test_we_read_pipeline_stages_and_replicated_towers(originals, tmp_path, engi
     }
     run_oracle("vllm", jobs, tmp_path, ranks=2)
     for name, original in originals.items():
-        assert_same_tensors(ow.convert(jobs[name]["save"], tmp_path / f"{name}-back", "hf", base=original), original)
+        assert_read_back(jobs[name]["save"], original, tmp_path / f"{name}-back")
 
 
 def chats(media):
@@ -107,7 +125,7 @@ def assert_served_as_tuned(sources, media, tmp_path, **content_formats):
 
 def test_chats_are_served_with_the_tuned_prompt(originals, media, tmp_path):
     # vLLM does not see that this small template takes lists of parts, as it does with the published one.
-    assert_served_as_tuned(originals, media, tmp_path, qwen3_omni="openai")
+    assert_served_as_tuned(originals, media, tmp_path, qwen3_omni="openai", nemotron_omni="openai")
 
 
 def test_published_templates_are_served_with_the_tuned_prompt(shared, qwen_standin, media, tmp_path):
@@ -115,19 +133,22 @@ def test_published_templates_are_served_with_the_tuned_prompt(shared, qwen_stand
     assert_served_as_tuned(sources, media, tmp_path)
 
 
-def test_vllm_maps_every_key_of_an_adapter(qwen, tmp_path):
-    adapter = write_adapter(qwen, tmp_path / "adapter", towers=True, alpha_pattern={"o_proj": 3})
+@pytest.mark.parametrize("name", ["qwen3_omni", "nemotron_omni"])
+def test_vllm_maps_every_key_of_an_adapter(name, original, tmp_path):
+    towers = name == "qwen3_omni"
+    adapter = write_adapter(original, tmp_path / "adapter", towers=towers, alpha_pattern={"o_proj": 3})
     lora = ow.convert(adapter, tmp_path / "lora", "vllm")
-    engine = {"enable_lora": True, "enable_tower_connector_lora": True}
-    job = {"model": ow.convert(qwen, tmp_path / "model", "vllm"), "adapter": lora, "engine": engine}
+    engine = {"enable_lora": True, "enable_tower_connector_lora": towers}
+    job = {"model": ow.convert(original, tmp_path / "model", "vllm"), "adapter": lora, "engine": engine}
     result = run_oracle("vllm", {"lora": job}, tmp_path)["lora"]
     assert result["unmapped"] == []
-    assert 2 * result["keys"] == len(tensors_in(adapter))
+    assert 2 * result["keys"] == len(tensors_in(lora))
 
     ow.AutoOmniModel.from_pretrained(adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
     before, after = (
         rank_state(ow.convert(each, tmp_path / f"state{number}", "vllm", tp_size=1), 0)
-        for number, each in enumerate((qwen, tmp_path / "merged"))
+        for number, each in enumerate((original, tmp_path / "merged"))
     )
     changes = {key: after[key] - each for key, each in before.items() if not torch.equal(after[key], each)}
+    changes = {key.replace("experts._shared_experts._layer", "shared_experts"): each for key, each in changes.items()}
     torch.testing.assert_close(result["updates"], changes, atol=1e-6, rtol=0)

@@ -20,6 +20,7 @@ from tests.reference import wake_adapters
 
 def set_up(case):
     options = {"output_router_logits": case.get("balance", False)}
+    options |= {"dtype": case["dtype"]} if "dtype" in case else {}
     if fsdp := case.get("fsdp"):
         sizes = {"fsdp_size": fsdp, "dp_replicate_size": dist.get_world_size() // fsdp, "ep_size": case.get("ep", 1)}
         options["distributed_config"] = DistributedConfig(**sizes, fsdp_mixed_precision=case.get("bf16", False))

@@ -52,7 +52,10 @@ RESUMES = {
     ),
 }
 FAULTS = {"fault-dp2": (2, {}), "fault-cp2": (2, {"cp": 2}), "fault-fsdp4": (4, {"cp": 2, "fsdp": 4})}
-ROUNDED = {"fsdp2-cp2-bf16": (2, {"fsdp": 2, "cp": 2, "bf16": True, "settings": CHECKPOINTING})}
+ROUNDED = {
+    "fsdp2-cp2-bf16": (2, {"fsdp": 2, "cp": 2, "bf16": True, "settings": CHECKPOINTING}),
+    "fsdp2-bf16-weights": (2, {"fsdp": 2, "dtype": "bfloat16", "only": "nemotron_omni"}),
+}
 SKIPS = {"skip-cp2": (2, {"cp": 2, "packing": {"skip_bad_rows": True}, "balance": False})}
 
 
@@ -62,7 +65,7 @@ def pairs(table):
         (label, name)
         for label, (_, case) in table.items()
         for name in builders.MODELS
-        if "ep" not in case or name != "kanana_v"
+        if ("ep" not in case or name != "kanana_v") and case.get("only", name) == name
     ]
 
 

@@ -1,7 +1,6 @@
 """Nemotron Omni: RADIO and Parakeet before a decoder of Mamba-2, attention and expert layers."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,18 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 
 from omniweave.errors import DataError
 from omniweave.modeling.experts import EXPERTS_IMPLEMENTATION, can_replace_experts
 from omniweave.modeling.forward import LoraTargets
 from omniweave.modeling.kernels import specialise
 from omniweave.modeling.loss import Head
-from omniweave.modeling.nemotron_omni import layers, mamba, padded, towers
+from omniweave.modeling.nemotron_omni import layers, mamba, padded, towers, weights
 from omniweave.modeling.nemotron_omni.configuration import PUBLISHED_MODEL_TYPE, NemotronOmniConfig
 from omniweave.modeling.padded import UNPLACED, check_placeholders, unpad
 from omniweave.modeling.pretrained import OmniModel
 from omniweave.modeling.towers import Tower
-from omniweave.modeling.weights import part_name
 from omniweave.processing.nemotron_omni.processor import NemotronOmniProcessor
 from omniweave.processing.sample import DecodedItem, Placement, Sample
 
@@ -43,23 +41,6 @@ _SUBCLASSES = {
     )
 }
 _MIXER = r"language_model\.model\.layers\.\d+\.mixer"
-_PATCHES = "vision_model.radio_model.model.patch_generator."
-_PUBLISHED_PREFIXES = {
-    "language_model.model.": "language_model.backbone.",
-    "vision_model.embeddings.video_patch_projection": f"{_PATCHES}video_embedder",
-    "vision_model.embeddings.patch_projection": f"{_PATCHES}embedder",
-    "vision_model.embeddings.position_embedding": f"{_PATCHES}pos_embed",
-    "vision_model.embeddings.cls_register_token": f"{_PATCHES}cls_token.token",
-    "vision_model.encoder.layer.": "vision_model.radio_model.model.blocks.",
-    "vision_model.summary_idxs": "vision_model.radio_model.summary_idxs",
-    "vision_final_layernorm.": "vision_projector.vision_final_layernorm.",
-    "multi_modal_projector.layer_norm.": "mlp1.0.",
-    "multi_modal_projector.linear_1.": "mlp1.1.",
-    "multi_modal_projector.linear_2.": "mlp1.3.",
-    "audio_tower.": "sound_encoder.encoder.",
-    "embed_audio.layer_norm.": "sound_projection.norm.",
-    "embed_audio.linear_": "sound_projection.linear",
-}
 
 
 class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omni_Reasoning_V3):
@@ -78,6 +59,7 @@ class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omn
         r"|(multi_modal_projector|embed_audio)\.linear_[12]",
         projectors="multi_modal_projector|embed_audio",
     )
+    _keys_to_ignore_on_load_missing = ["summary_idxs"]  # it follows from the config
     _skip_keys_device_placement = ["cache"]
     # Constants of the original preprocessing, which the published files hold.
     _keys_to_ignore_on_load_unexpected = [r"\.feature_extractor\.", r"\.input_conditioner\."]
@@ -99,16 +81,7 @@ class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omn
 
     @classmethod
     def published_views(cls, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        for own, published in _PUBLISHED_PREFIXES.items():
-            name = published + name.removeprefix(own) if name.startswith(own) else name
-        if match := re.fullmatch(r"(.+)\.attention\.([qkvo])_proj\.(\w+)", name):
-            block, part, kind = match.groups()
-            is_fused = part != "o"
-            name = part_name(f"{block}.attn.qkv.{kind}", "qkv".index(part)) if is_fused else f"{block}.attn.proj.{kind}"
-        stem, _, last = name.rpartition(".")
-        if stem.endswith(".experts"):
-            return {f"{stem}.{number}.{last}.weight": expert for number, expert in enumerate(tensor)}
-        return {name: tensor}
+        return weights.published_views(name, tensor)
 
     @property
     def decoder(self) -> Any:
@@ -126,6 +99,11 @@ class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omn
 
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.language_model.lm_head = value
+
+    def sharding_plan(self) -> dict[str, str]:
+        """A router stays in float32, and the weights of one unit must share a dtype."""
+        routers = "language_model.model.layers.*.mixer.gate"
+        return {routers: "free_full_weight"} | super().sharding_plan()
 
     def unused_modules(self) -> list[nn.Module]:
         return []
@@ -221,7 +199,5 @@ class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omn
 
 # A subclass outside transformers is given no conversion of its own, and would keep a random projector.
 register_checkpoint_conversion_mapping(
-    NemotronOmniForConditionalGeneration.__name__,
-    get_checkpoint_conversion_mapping(NemotronOmniForConditionalGeneration.published_architecture),
-    overwrite=True,
+    NemotronOmniForConditionalGeneration.__name__, weights.loading_conversions(), overwrite=True
 )

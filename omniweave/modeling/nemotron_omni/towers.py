@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.models.nemotron_h_omni import modeling_nemotron_h_omni as omni
 from transformers.models.parakeet import modeling_parakeet as parakeet
 from transformers.models.radio import modeling_radio as radio
@@ -89,6 +90,12 @@ class _Clip(NamedTuple):
 
 class NemotronOmniBatchNorm(NeverTraining, nn.BatchNorm1d):
     """Batch statistics would mix clips, and would change a frozen encoder."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Mixed precision casts the weights but not the statistics.
+        assert self.running_mean is not None and self.running_var is not None
+        statistics = self.running_mean.float(), self.running_var.float()
+        return F.batch_norm(input.float(), *statistics, self.weight.float(), self.bias.float(), eps=self.eps).to(input)
 
 
 class NemotronOmniSoundAttention(NeverTraining, parakeet.ParakeetEncoderAttention):

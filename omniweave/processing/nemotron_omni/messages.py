@@ -35,10 +35,11 @@ def template_messages(
 
 
 def _typed_parts(turn: Turn, text: str) -> list[dict[str, str]] | None:
-    """Given parts, the template lays the media out first and sorted by kind. It gets them where that moves none."""
+    """Given parts, the template lays the media out first and sorted by kind. Interleaved media stays in place."""
     kinds = [part.kind for part in turn.parts if isinstance(part, Media)]
-    opening, _, question = text.rpartition(MEDIA)
+    texts = [each for each in text.split(MEDIA) if each.strip()]
+    is_between = bool(texts) and not (text.startswith(texts[0]) or text.endswith(texts[0]))
     is_sorted = all(_TEMPLATE_ORDER.index(a) <= _TEMPLATE_ORDER.index(b) for a, b in itertools.pairwise(kinds))
-    if turn.role != "user" or not kinds or not is_sorted or opening.replace(MEDIA, "").strip():
+    if turn.role != "user" or not kinds or not is_sorted or len(texts) > 1 or is_between:
         return None
-    return [*({"type": kind} for kind in kinds), {"type": "text", "text": question}]
+    return [*({"type": kind} for kind in kinds), {"type": "text", "text": "".join(texts)}]

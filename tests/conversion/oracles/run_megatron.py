@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import hybrid
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
@@ -30,38 +31,38 @@ def build(text, tp=1, pp=1, ep=1, etp=1, vocab_size=None, **_):
     if experts:
         moe |= {"moe_ffn_hidden_size": text["moe_intermediate_size"], "moe_router_topk": text["num_experts_per_tok"]}
         moe |= {"moe_router_pre_softmax": not text["norm_topk_prob"], "expert_tensor_parallel_size": etp}
-    config = TransformerConfig(
-        num_layers=text["num_hidden_layers"],
-        hidden_size=text["hidden_size"],
-        num_attention_heads=text["num_attention_heads"],
-        num_query_groups=text["num_key_value_heads"],
-        kv_channels=text["head_dim"],
-        ffn_hidden_size=text["intermediate_size"],
-        layernorm_epsilon=text["rms_norm_eps"],
-        normalization="RMSNorm",
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=False,
-        use_cpu_initialization=True,
-        perform_initialization=True,
-        pipeline_dtype=torch.float32,
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
-        expert_model_parallel_size=ep,
-        **(moe if experts else {}),
-    )
-    return GPTModel(
-        config,
-        get_gpt_layer_local_spec(experts, qk_layernorm=bool(experts), normalization="RMSNorm"),
-        vocab_size or text["vocab_size"],
-        max_sequence_length=256,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        parallel_output=False,
-        share_embeddings_and_output_weights=text.get("tie_word_embeddings", False),
-        position_embedding_type="rope",
-        rotary_base=text["rope_parameters"]["rope_theta"],
-    ).eval()
+    settings = {
+        "num_layers": text["num_hidden_layers"],
+        "hidden_size": text["hidden_size"],
+        "num_attention_heads": text["num_attention_heads"],
+        "num_query_groups": text["num_key_value_heads"],
+        "kv_channels": text["head_dim"],
+        "ffn_hidden_size": text["intermediate_size"],
+        "layernorm_epsilon": text.get("rms_norm_eps"),
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "use_cpu_initialization": True,
+        "perform_initialization": True,
+        "pipeline_dtype": torch.float32,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "expert_model_parallel_size": ep,
+    } | (moe if experts else {})
+    options = {
+        "vocab_size": vocab_size or text["vocab_size"],
+        "max_sequence_length": 256,
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+        "parallel_output": False,
+        "share_embeddings_and_output_weights": text.get("tie_word_embeddings", False),
+    }
+    if text["pattern"]:
+        return hybrid.build(TransformerConfig(**settings | hybrid.settings(text)), text, **options).eval()
+    spec = get_gpt_layer_local_spec(experts, qk_layernorm=bool(experts), normalization="RMSNorm")
+    options |= {"position_embedding_type": "rope", "rotary_base": text["rope_parameters"]["rope_theta"]}
+    return GPTModel(TransformerConfig(**settings), spec, **options).eval()
 
 
 def state_of(model, prefix, metadata=None):

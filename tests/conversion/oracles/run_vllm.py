@@ -16,6 +16,7 @@ import torch.nn.functional as F
 torch.library.define("_C::gelu_quick", "(Tensor(a!) out, Tensor x) -> ()")
 
 from PIL import Image
+from recurrence import recurrence
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
 from vllm.engine.arg_utils import EngineArgs
@@ -27,6 +28,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -44,8 +46,22 @@ def attend(self, query, key, value, **_):
 
 
 def apply_experts(self, layer, x, topk_weights, topk_ids, **_):
-    gate, up = torch.einsum("th,tkih->tki", x, layer.w13_weight[topk_ids.long()]).chunk(2, -1)
-    return torch.einsum("tk,tki,tkhi->th", topk_weights, F.silu(gate) * up, layer.w2_weight[topk_ids.long()])
+    pre = torch.einsum("th,tkih->tki", x, layer.w13_weight[topk_ids.long()])
+    width = layer.w2_weight.shape[2]
+    active = pre.relu() ** 2 if pre.shape[2] == width else F.silu(pre[..., :width]) * pre[..., width:]
+    return torch.einsum("tk,tki,tkhi->th", topk_weights, active, layer.w2_weight[topk_ids.long()])
+
+
+def mix(self, hidden_states, **_):
+    """vLLM's own projections, sections and norm, around a recurrence token by token."""
+    sizes = self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size
+    gate, mixed, steps = self.in_proj(hidden_states)[0].split(sizes, -1)
+    padded = F.pad(mixed.T, (self.conv_kernel_size - 1, 0))
+    mixed = F.silu(F.conv1d(padded, self.conv1d.weight, self.conv1d.bias, groups=sizes[1])).T
+    x, b, c = self.split_hidden_states_B_C_fn(mixed)
+    b, c = (each.unflatten(1, (-1, self.ssm_state_size)) for each in (b, c))
+    y = recurrence(x.unflatten(1, (-1, self.head_dim)), F.softplus(steps + self.dt_bias), self.A, b, c, self.D)
+    return self.out_proj(self.norm(y.flatten(1), gate))[0]
 
 
 # The compiled kernels are absent.
@@ -56,6 +72,7 @@ CpuPlatform.get_device_communicator_cls = classmethod(
 CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda *_: (True, None))
 TritonExperts._supports_current_device = staticmethod(lambda: True)
 Attention.forward = attend
+MambaMixer2.forward = mix
 UnquantizedFusedMoEMethod.apply = apply_experts
 UnquantizedFusedMoEMethod.is_monolithic = False
 registry._run_in_subprocess = lambda function: function()
@@ -93,11 +110,12 @@ def serve(model, config, messages, content_format):
         if part["type"] == "image":
             part |= {"type": "image_pil", "image_pil": Image.open(part.pop("path"))}
     options = ChatParams(
-        chat_template_content_format=content_format, chat_template_kwargs={"add_generation_prompt": True}
+        chat_template_content_format=content_format,
+        chat_template_kwargs={"add_generation_prompt": True, "enable_thinking": False},
     )
     _, (prompt,) = renderer_from_config(config).render_chat([messages], options)
     ids = prompt["prompt_token_ids"]
-    if config.model_config.uses_mrope or "mm_kwargs" not in prompt:
+    if not hasattr(model, "abstractor") or "mm_kwargs" not in prompt:
         return {"ids": ids}
     is_image = torch.zeros(len(ids), dtype=torch.bool)
     for each in prompt["mm_placeholders"]["image"]:
@@ -132,7 +150,7 @@ def adapter_updates(model, config, folder):
     manager.activate_adapter(1)
     updates = {}
     for name, module in manager.modules.items():
-        for stem in ("", "w13_", "w2_"):
+        for stem in ("w13_", "w2_") if hasattr(module, "w13_lora_a_stacked") else ("",):
             if hasattr(module, f"{stem}lora_a_stacked"):
                 pairs = zip(
                     getattr(module, f"{stem}lora_a_stacked"), getattr(module, f"{stem}lora_b_stacked"), strict=True
@@ -147,6 +165,7 @@ def adapter_updates(model, config, folder):
 def run(job):
     sizes = {"tensor_parallel_size": RANKS} | job.get("engine", {})
     settings = {"enforce_eager": True, "dtype": "float32", "max_model_len": 2048, "distributed_executor_backend": "mp"}
+    settings["trust_remote_code"] = any(Path(job["model"]).glob("*.py"))
     arguments = EngineArgs(model=job["model"], compilation_config={"custom_ops": ["none"]}, **settings, **sizes)
     config = arguments.create_engine_config()
     with set_current_vllm_config(config):
