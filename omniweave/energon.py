@@ -82,6 +82,8 @@ class OmniTaskEncoder(energon.TaskEncoder):
         )
         conversation = parse_row(row, SourceResolver(os.getcwd()))
         rendered = render_for_training(self.processor.render, conversation)
+        if rendered.utterances:
+            raise DataError(f"{sample.__key__}: an answer has speech, and Megatron does not train the talker")
         rendered = for_megatron(rendered, self.processor) if self.is_nemotron else rendered
         if (length := self._padded(len(rendered))) > self.max_length:
             raise DataError(f"{sample.__key__}: it has {length} tokens, more than max_length={self.max_length}")

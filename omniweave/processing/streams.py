@@ -1,5 +1,6 @@
 """Rows that are read in passing and never indexed, divided among the ranks that train on them."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -54,8 +55,8 @@ class ConversationStream:
     def _row_part(self, reader: int, readers: int, seed: tuple[int, int] | None) -> _Part:
         rows, name = self.rows, "row {} of the stream"
         if isinstance(rows, datasets.IterableDataset):
-            rows = rows.with_format(None)  # a copy
-            stop_decoding_media(rows.features)
+            stop_decoding_media(features := copy.deepcopy(rows.features))
+            rows = (rows.cast(features) if features else rows).with_format(None)
             if readers > 1 and rows.num_shards % readers == 0:
                 rows, name = split_dataset_by_node(rows, reader, readers), f"row {{}} of share {reader + 1}"
                 reader, readers = 0, 1

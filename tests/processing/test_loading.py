@@ -4,9 +4,9 @@ import json
 import unicodedata
 
 import datasets
-import pyarrow
 import pytest
 from datasets.io.json import JsonDatasetReader
+from datasets.io.parquet import ParquetDatasetReader
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -119,19 +119,20 @@ def test_file_names_as_windows_and_macos_spell_them(tmp_path):
     assert conversations(data)[0].media == [Media("image", str(image))]
 
 
-def test_a_video_column(qwen_processor, media):
-    row = chat("<video>Q", "A", videos=[str(media / "silent.mp4")])
-    table = datasets.Dataset.from_dict(
-        {
-            "messages": [row["messages"]],
-            "video": pyarrow.array([{"bytes": (media / "silent.mp4").read_bytes(), "path": None}]),
-        }
-    )
-    table.info.features["video"] = datasets.Video()
-    assert (
-        ow.PackingCallback(qwen_processor).pack(table).tokens
-        == qwen_processor.encode([row], False)["input_ids"].numel()
-    )
+@pytest.mark.parametrize("route", ["dataset", "stream", "parquet"])
+@pytest.mark.parametrize(("kind", "file"), [("image", "wide.png"), ("audio", "short.wav"), ("video", "silent.mp4")])
+def test_a_media_column_is_read_as_stored(media, tmp_path, kind, file, route):
+    content, feature = (media / file).read_bytes(), getattr(datasets, kind.title())()
+    columns = {"messages": [chat(f"<{kind}>Q", "A")["messages"]], kind: [{"bytes": content, "path": None}]}
+    table = datasets.Dataset.from_dict(columns).cast_column(kind, feature)
+    table.to_parquet(path := tmp_path / "data.parquet")
+    if route == "stream":
+        stream = ParquetDatasetReader(str(path), streaming=True).read()
+        ((_, _, conversation),) = ow.load_conversations(stream).read()
+        assert stream.features[kind].decode
+    else:
+        (conversation,) = conversations(table if route == "dataset" else path)
+    assert conversation.media == [Media(kind, content)]
 
 
 def test_several_files_a_glob_and_an_edited_file(tmp_path):
