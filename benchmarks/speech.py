@@ -7,6 +7,7 @@ about 75 GB; `--thinker_layers 24` halves that. Both sides share one set of rand
 import argparse
 import copy
 import statistics
+import warnings
 
 import torch
 import transformers
@@ -16,7 +17,6 @@ from transformers.initialization import no_init_weights
 import omniweave as ow
 from benchmarks.measuring import now, peak_flops
 from benchmarks.standins import config_and_processor, randomise
-from omniweave.modeling.qwen3_omni.speech.stages import Code2Wav
 
 FRAMES, WORDS = 63, 20  # five seconds of speech
 QUESTION = "Tell me in one sentence what the weather will be like tomorrow, and whether I should take a coat."
@@ -87,6 +87,12 @@ def build(name, device, dtype, thinker_layers):
     return ours.eval(), stock.eval(), processor
 
 
+def load(folder, device, dtype):
+    classes = ow.AutoOmniModel, transformers.AutoModelForMultimodalLM
+    models = [each.from_pretrained(folder, dtype=dtype, device_map=device) for each in classes]
+    return *models, ow.AutoOmniProcessor.from_pretrained(folder)
+
+
 def measure(ours, stock, inputs, device, repeats):
     """Median seconds. The runs take turns, so that a busy machine slows all of them alike."""
     lengths = {"thinker_max_new_tokens": WORDS, "thinker_min_new_tokens": WORDS, "thinker_eos_token_id": 0}
@@ -115,33 +121,42 @@ def _active_bytes(module, config):
     return sum(each.nbytes * (share if each.ndim == 3 else 1) for each in module.parameters())
 
 
-def bound(model, device):
-    """The least seconds for a reply in which every step reads its weights once, and code2wav runs at the peak."""
-    talker, predictor = model.talker, model.talker.code_predictor
-    residual_step = _active_bytes(predictor.model.layers, predictor.config)
-    frame = 15 * residual_step + _active_bytes(predictor.lm_head, predictor.config)
-    frame += _active_bytes(talker.model.layers, talker.model.config) + talker.codec_head.weight.nbytes
-    word = _active_bytes(model.decoder.layers, model.decoder.config) + model.thinker.lm_head.weight.nbytes
-    # The rate of reading as much as the code predictor's weights again and again, from whichever cache holds them.
-    block, best = torch.ones(max(int(residual_step), 2**20) // 4, device=device), float("inf")
-    for _ in range(30):
+def _reading_rate(size, device):
+    """Bytes a second, for reading this many again and again from whichever cache or memory holds them."""
+    block, best = torch.ones(max(int(size), 2**20) // 4, device=device), float("inf")
+    for _ in range(20):
         start = now(device)
         block.sum()
         best = min(best, now(device) - start)
+    return block.nbytes / best
+
+
+def bound(model, device):
+    """The least seconds for a reply in which every step reads its weights once, and code2wav runs at the peak."""
+    talker, predictor = model.talker, model.talker.code_predictor
+    repeated = _active_bytes(predictor.model.layers, predictor.config)
+    frame = _active_bytes(predictor.lm_head, predictor.config) + talker.codec_head.weight.nbytes
+    frame += _active_bytes(talker.model.layers, talker.model.config)
+    word = _active_bytes(model.decoder.layers, model.decoder.config) + model.thinker.lm_head.weight.nbytes
     with FlopCounterMode(display=False) as counter:
-        Code2Wav(model.code2wav)([torch.zeros(16, FRAMES, dtype=torch.long)])
-    traffic, rate = FRAMES * frame + WORDS * word, block.nbytes / best
-    flops, peak = counter.get_total_flops(), peak_flops(device, model.dtype)
-    parts = f"{traffic / 1e9:.2f} GB of weights at {rate / 1e9:.0f} GB/s, and {flops / 1e9:.1f} GFLOP of code2wav"
-    return traffic / rate + flops / peak, f"{parts} at {peak / 1e9:.0f} GFLOP/s"
+        model.code2wav(torch.zeros(1, 16, FRAMES, dtype=torch.long, device=device))
+    parts = {
+        "GB of the code predictor's layers": (15 * FRAMES * repeated, _reading_rate(repeated, device)),
+        "GB of other weights": (FRAMES * frame + WORDS * word, _reading_rate(repeated + frame + word, device)),
+        "GFLOP of code2wav": (counter.get_total_flops(), peak_flops(device, model.dtype)),
+    }
+    why = ", ".join(f"{work / 1e9:.2f} {name} at {rate / 1e9:.0f} a second" for name, (work, rate) in parts.items())
+    return sum(work / rate for work, rate in parts.values()), why
 
 
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES)
+    parser.add_argument("--sizes", nargs="+", help=f"{', '.join(SIZES)}, or folders of checkpoints")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--thinker_layers", type=int)
     options = parser.parse_args()
+    warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     print(f"{torch.cuda.get_device_name() if device == 'cuda' else f'CPU, {torch.get_num_threads()} thread(s)'}\n")
@@ -149,7 +164,9 @@ def main():
     print("|---" * 10 + "|")
     notes = []
     for name in options.sizes or (["published"] if device == "cuda" else ["tiny", "bench"]):
-        ours, stock, processor = build(name, device, dtype, options.thinker_layers)
+        ours, stock, processor = (
+            build(name, device, dtype, options.thinker_layers) if name in SIZES else load(name, device, dtype)
+        )
         inputs = processor.encode([[{"role": "user", "content": QUESTION}]]).to(device)
         (base, *times), (least, why) = measure(ours, stock, inputs, device, options.repeats), bound(ours, device)
         cells = "".join(f" {1000 * each:.0f} | {base / each:.1f}x |" for each in (*times, least))

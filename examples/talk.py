@@ -1,8 +1,9 @@
 """Talk to a model in a browser: python examples/talk.py MODEL_OR_ADAPTER [PORT]
 
-Needs Gradio: pip install '.[talk]'
+Needs Gradio (pip install '.[talk]'), which streams sound through the ffmpeg program.
 """
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,6 +58,8 @@ def page(model, processor, **generation):
 
 if __name__ == "__main__":
     path, *port = sys.argv[1:]
+    if shutil.which("ffmpeg") is None:
+        sys.exit("Gradio needs ffmpeg on PATH to stream sound")
     model = ow.AutoOmniModel.from_pretrained(path, device_map="auto")
     if not model.voices:
         sys.exit(f"{path} has no talker, so it cannot speak")

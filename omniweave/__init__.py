@@ -18,10 +18,13 @@ if not _IS_COMMAND_LINE:
     from omniweave.modeling.nemotron_omni.configuration import NemotronOmniConfig
     from omniweave.modeling.nemotron_omni.modeling import NemotronOmniForConditionalGeneration
     from omniweave.modeling.qwen3_omni.modeling import Qwen3OmniForConditionalGeneration
+    from omniweave.modeling.qwen3_omni.speech.stages import Code2Wav, Talker, Thinker
+    from omniweave.modeling.qwen3_omni.speech.stream import StreamEvent
     from omniweave.processing.kanana_v.image_processor import KananaVImageProcessor
     from omniweave.processing.kanana_v.processor import KananaVProcessor
     from omniweave.processing.loading import load_conversations
     from omniweave.processing.nemotron_omni.processor import NemotronOmniProcessor
+    from omniweave.processing.qwen3_omni.codec import MimiEncoder
     from omniweave.processing.qwen3_omni.processor import Qwen3OmniProcessor
     from omniweave.training.callback import PackingCallback
     from omniweave.training.lora import lora_config
@@ -30,11 +33,13 @@ __all__ = [
     "AutoOmniConfig",
     "AutoOmniModel",
     "AutoOmniProcessor",
+    "Code2Wav",
     "DataError",
     "KananaVConfig",
     "KananaVForConditionalGeneration",
     "KananaVImageProcessor",
     "KananaVProcessor",
+    "MimiEncoder",
     "NemotronOmniConfig",
     "NemotronOmniForConditionalGeneration",
     "NemotronOmniProcessor",
@@ -43,6 +48,9 @@ __all__ = [
     "Qwen3OmniForConditionalGeneration",
     "Qwen3OmniProcessor",
     "SetupError",
+    "StreamEvent",
+    "Talker",
+    "Thinker",
     "convert",
     "load_conversations",
     "lora_config",

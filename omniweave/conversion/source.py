@@ -105,4 +105,5 @@ class Source:
             return merged(self.checkpoint(base), adapter)
         model = base.model()
         own = {name: file for name, file in adapter.files.items() if name != "README.md"}
-        return merged(Checkpoint(model.table, overlaid(model.files, own), model.tensors), adapter)
+        files = model.table.adapted_files(overlaid(model.files, own), self.adapter_settings)
+        return merged(Checkpoint(model.table, files, model.tensors), adapter)

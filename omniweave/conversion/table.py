@@ -115,6 +115,10 @@ class Table:
         """What a vLLM rank's state holds besides weights."""
         raise NotImplementedError
 
+    def adapted_files(self, files: Files, adapter_settings: dict[str, Any]) -> Files:
+        """The model's files once an adapter with this config is merged."""
+        return files
+
     def vllm_files(self, files: Files) -> Files:
         """The config and processor files as vLLM needs them."""
         return files

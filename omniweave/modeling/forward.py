@@ -17,9 +17,10 @@ from omniweave.modeling.attention_kernels import to_device
 from omniweave.modeling.batch import FeatureStore, Layout, build_batch
 from omniweave.modeling.context_parallel import context_group
 from omniweave.modeling.lockstep import check_in
-from omniweave.modeling.loss import summed_balance_loss, summed_loss
+from omniweave.modeling.loss import summed_loss
+from omniweave.modeling.step_loss import step_losses
 from omniweave.modeling.towers import Tower, tower_features
-from omniweave.modeling.voice import Voice, frame_weight, voice_for
+from omniweave.modeling.voice import Voice, voice_for
 from omniweave.processing.rendering import OmniProcessor
 from omniweave.processing.sample import IGNORED, Sample
 
@@ -190,7 +191,7 @@ class PackedForward:
                 total = summed_loss(head, hidden, targets)
             balanced = router_logits if self._balances_routers(inputs) else []
             speech = None if voice is None else voice.summed_loss(layout, heard)
-            outputs |= self._losses(total.to(ids.device), balanced, layout, items, speech)
+            outputs |= step_losses(self, total.to(ids.device), balanced, layout, items, speech)
         return MoeCausalLMOutputWithPast(**outputs)
 
     def _speech_alone(
@@ -200,7 +201,9 @@ class PackedForward:
         heard = None
         if layout.towers or isinstance(self, FSDPModule):
             heard = self._decode(ids, media, layout, False, voice.listens_at, stops_there=True)[-1]
-        return self._losses(ids.new_zeros((), dtype=torch.float32), [], layout, items, voice.summed_loss(layout, heard))
+        return step_losses(
+            self, ids.new_zeros((), dtype=torch.float32), [], layout, items, voice.summed_loss(layout, heard)
+        )
 
     def _decode(
         self,
@@ -240,36 +243,3 @@ class PackedForward:
                 hidden = hidden.index_add(0, rows.to(hidden.device), features.to(hidden))
         heard = self.final_norm(hidden) if listens_at == len(levels) else heard
         return hidden, router_logits, [*states, hidden] if keep_states else [], heard
-
-    def _losses(
-        self, total: Tensor, router_logits: list[Tensor], layout: Layout, items: Any, speech: Tensor | None
-    ) -> dict[str, Tensor]:
-        """This rank's share of the step's loss, given the step's number of labels as Trainer passes it."""
-        step, samples = layout.step, len(layout.cu_seqlens) - 1
-        labels_per_sample, labels_per_frame, losses = step.labels_per_sample, step.labels_per_frame, {}
-        if items is not None and step.evaluation_items and not self.training and not torch.is_grad_enabled():
-            items, labels_per_sample = step.evaluation_items, step.evaluation_labels_per_sample
-            labels_per_frame = step.evaluation_labels_per_frame
-        if speech is not None:
-            total = total + frame_weight(layout, labels_per_frame, items) * speech.to(total.device)
-        if router_logits:
-            if labels_per_sample is None:
-                if items is not None and self.training and int(items) != layout.label_count:
-                    raise SetupError(
-                        "the balance loss is a mean over the samples of a whole step, which this batch does not know: "
-                        "give Trainer or `packing.loader` the dataset from `packing.pack`, or from `packing.share` "
-                        "with count_labels=True"
-                    )
-                labels_per_sample = layout.label_count / max(1, samples)
-            config = self.decoder.config
-            balance = summed_balance_loss(router_logits, config.num_experts_per_tok, layout).to(total.device)
-            total = total + config.router_aux_loss_coef * labels_per_sample * balance
-            losses["aux_loss"] = balance.detach() / max(1, samples)
-
-        # Without Trainer nothing undoes the average over ranks, so it is undone here.
-        if items is None and step.labels:
-            items = step.labels / (dist.get_world_size() if step.in_lockstep else 1)
-        elif items is None:
-            items = layout.label_count / (1 if layout.shard is None else layout.shard.size)
-        items = torch.as_tensor(items).to(total.device, non_blocking=True)
-        return {"loss": total / torch.where(items > 0, items, 1), **losses}

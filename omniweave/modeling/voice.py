@@ -79,19 +79,7 @@ def voice_for(model: Any, layout: Layout) -> Voice | None:
     voice = require(model.voice())
     if model.training and torch.is_grad_enabled() and not voice.is_trainable:
         raise SetupError(
-            "the data has speech, but the talker is frozen. Tune it, with lora_config(talker=True) or, for a stream on "
-            "several ranks, speech_weight=1; or set speech_weight=0 to tune on text alone"
+            "the data has speech, but the talker is frozen. Tune it (--tune both, lora_config(talker=True), or for a "
+            "stream on several ranks speech_weight=1), or leave the speech out (--tune thinker, or speech_weight=0)"
         )
     return voice
-
-
-def frame_weight(layout: Layout, labels_per_frame: float | None, items: Any) -> float:
-    """What turns a sum over frames into its share of a sum that is then divided by the number of labels."""
-    if labels_per_frame is None and layout.speech:
-        if items is not None and int(items) != layout.label_count:
-            raise SetupError(
-                "the speech loss is a mean over the frames of a whole step, which this batch does not know: "
-                "give Trainer or `packing.loader` the dataset from `packing.pack`"
-            )
-        labels_per_frame = layout.label_count / sum(turn.codes.shape[1] + 1 for turn in layout.speech)
-    return layout.step.speech_weight * (labels_per_frame or 0)

@@ -9,15 +9,16 @@ from tests.speech.builders import GREEDY, gather
 from tests.speech.test_stream import assert_same_sound
 
 
-def listen(model, processor, chunks, at_end=lambda: None, **options):
+def listen(model, processor, chunks, is_over=lambda: True, **options):
     async def microphone():
         for chunk in chunks:
             yield chunk
             await asyncio.sleep(0)
-        await asyncio.sleep(0.5)
-        yield chunks[0][:0]
-        await asyncio.sleep(0.5)
-        at_end()
+        for _ in range(3000):  # the sound came faster than a microphone gives it
+            if is_over():
+                break
+            yield chunks[0][:0]
+            await asyncio.sleep(0.01)
 
     async def reply():
         return [event async for event in model.stream_live(microphone(), processor, **options)]
@@ -39,11 +40,15 @@ def test_a_live_recording_gets_the_reply_of_the_whole_one(model, processor, prom
     expected = gather(list(model.stream(**inputs, **GREEDY)))
     whole_prompt = read[0]
 
+    def is_over():
+        encoded.extend(["end"] if len(encoded) >= 2 - louder else [])
+        return "end" in encoded
+
     read.clear()
     model.thinker.model.audio_tower.register_forward_pre_hook(lambda _, mels: encoded.append(mels[0].shape[1]))
     chunks = np.split(samples, range(rate // 50, len(samples), rate // 50))
     options = {"sampling_rate": rate, "history": history, "prompt": "Well?"}
-    text, codes, audio = gather(listen(model, processor, chunks, lambda: encoded.append("end"), **options, **GREEDY))
+    text, codes, audio = gather(listen(model, processor, chunks, is_over, **options, **GREEDY))
     torch.testing.assert_close(read[0], whole_prompt, rtol=0, atol=1e-4)
     assert (text.tolist(), codes.tolist()) == (expected[0].tolist(), expected[1].tolist())
     assert_same_sound(audio, expected[2])

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import omniweave as ow
-from omniweave.modeling.qwen3_omni.speech.stages import Code2Wav, Talker, Thinker
+from omniweave import Code2Wav, Talker, Thinker
 from tests.speech.builders import gather, random_codes
 from tests.speech.test_stream import assert_same_sound
 

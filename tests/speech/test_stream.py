@@ -1,15 +1,17 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from peft import get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig, TopKLogitsWarper, TopPLogitsWarper
 
 import omniweave as ow
-from omniweave.modeling.qwen3_omni.speech import decoders
-from omniweave.modeling.qwen3_omni.speech.sampling import choose_residual
+from omniweave.modeling.qwen3_omni.speech import decoders, steps
+from omniweave.modeling.qwen3_omni.speech.sampling import Rules, choose_residual
 from tests.reference import wake_adapters
 from tests.speech.builders import END, GREEDY, gather, load_stock, stock_reply
 
@@ -102,6 +104,15 @@ def test_residual_codes_are_drawn_as_transformers_draws_them():
     torch.testing.assert_close(drawn[:, 0].bincount(minlength=2048) / 2000, expected, rtol=0, atol=1e-3)
 
 
+def test_tokens_are_drawn_by_their_probabilities(speaker, hello):
+    logits = torch.tensor([2.0, -1.0, 1.0, 0.5, -3.0])
+    rules = Rules.of(speaker.thinker, **hello, do_sample=True, temperature=0.5, top_k=3, max_new_tokens=1)
+    even = SimpleNamespace(roll=lambda *_: torch.arange(2000)[:, None] / 2000)
+    drawn = rules.choose(torch.zeros(2000, 1, dtype=torch.long), logits.expand(2000, -1), even)
+    expected = (2 * logits).masked_fill(logits < 0, -torch.inf).softmax(0)
+    torch.testing.assert_close(drawn.bincount(minlength=5) / 2000, expected, rtol=0, atol=1e-3)
+
+
 def test_the_end_code_ends_speech_and_an_empty_reply_has_none(model, hello):
     assert model.generate(**hello, max_new_tokens=1)[1].shape == (1, 1, 0)
     calls = []
@@ -116,14 +127,14 @@ def test_the_end_code_ends_speech_and_an_empty_reply_has_none(model, hello):
 
 
 def test_closing_stops_the_work_and_frees_it(model, hello, monkeypatch):
-    caches, steps, reserve = [], [], decoders.StaticDecoder._reserve
+    caches, calls, reserve = [], [], decoders.StaticDecoder._reserve
 
     def watched(self, *arguments):
         reserve(self, *arguments)
         caches.append(weakref.ref(self.cache[0][0]))
 
     def thinker_step(module, arguments, options):
-        steps.append(None)
+        calls.append(None)
         caches.append(weakref.ref(options["cache"]))
 
     monkeypatch.setattr(decoders.StaticDecoder, "_reserve", watched)
@@ -138,7 +149,7 @@ def test_closing_stops_the_work_and_frees_it(model, hello, monkeypatch):
         assert [each() is None for each in caches] == [True] * 3
     finally:
         gc.enable()
-    assert (len(steps), list(events), model.talker.training) == (1, [], True)
+    assert (len(calls), list(events), model.talker.training) == (1, [], True)
 
 
 def test_a_model_left_in_training_with_checkpointing_speaks_the_same(model, stock, hello):
@@ -180,6 +191,29 @@ def test_an_adapter_speaks_as_its_merged_weights(model, checkpoint, processor, p
     _, codes, sound = stock_reply(merged, processor.encode([prompts["text"]]))
     assert gather(events)[1].tolist() == codes.tolist()
     assert_same_sound(sounds[0], sound[0, 0])
+
+
+@pytest.mark.parametrize("where", ["cpu", "disk"])
+def test_stages_that_a_device_map_places_speak_the_same(model, stock, hello, where, tmp_path):
+    dispatch_model(
+        model, {"thinker": "cpu", "talker": where, "code2wav": where}, offload_dir=tmp_path, force_hooks=True
+    )
+    assert_streams_as_stock(model, stock, hello)
+    is_static = isinstance(decoders.decoder_for(model.talker.model, 1, None, None), decoders.StaticDecoder)
+    assert is_static == (where == "cpu")
+
+
+def test_threads_may_share_a_product(speaker, stock, hello, monkeypatch):
+    monkeypatch.setattr(steps, "_BYTES_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    assert_streams_as_stock(speaker, stock, hello)
+
+
+def test_a_stop_string_ends_the_text(speaker, processor, hello):
+    words = processor.tokenizer.encode("the end of it all")
+    script = {"prefix_allowed_tokens_fn": lambda _, ids: [words[len(ids) - hello["input_ids"].shape[1]]]}
+    events = speaker.stream(**hello, **script, stop_strings=" of", tokenizer=processor.tokenizer, return_audio=False)
+    assert processor.decode(gather(list(events))[0]) == "the end of"
 
 
 class CountOperators(TorchDispatchMode):

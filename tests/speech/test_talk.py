@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.browser
 
 FLAGS = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream", "--disable-background-networking"]
-HAS_PLAYED = "[...document.querySelectorAll('#spoken audio')].some(audio => audio.currentTime > 1)"
+IS_PLAYING = "[...document.querySelectorAll('#spoken audio')].some(audio => audio.currentTime > 0.3 && !audio.ended)"
 
 
 def test_a_recording_is_answered_in_text_and_sound(model, processor, tmp_path, monkeypatch):
@@ -18,8 +18,8 @@ def test_a_recording_is_answered_in_text_and_sound(model, processor, tmp_path, m
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))
     pytest.importorskip("gradio")
     playwright = pytest.importorskip("playwright.sync_api")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs chromium on PATH")
+    if (chromium := shutil.which("chromium")) is None or shutil.which("ffmpeg") is None:
+        pytest.skip("needs chromium and ffmpeg on PATH")
     asked, stream = [], model.stream
     monkeypatch.setattr(model, "stream", lambda **inputs: asked.append(inputs) or stream(**inputs))
     limits = {"max_new_tokens": 8, "talker_max_new_tokens": 40, "talker_min_new_tokens": 40}
@@ -28,7 +28,7 @@ def test_a_recording_is_answered_in_text_and_sound(model, processor, tmp_path, m
 
     def expect_reply(number):
         page.get_by_role("button", name="Send").click()
-        page.wait_for_function(HAS_PLAYED)
+        page.wait_for_function(IS_PLAYING)
         ids = model.generate_text(**asked[number])[0, -8:]
         playwright.expect(page.get_by_label("Reply")).to_have_value(processor.decode(ids, skip_special_tokens=True))
         page.wait_for_function("document.querySelector('#spoken audio').ended")

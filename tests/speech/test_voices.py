@@ -66,6 +66,8 @@ def test_a_voice_tuned_with_lora_is_saved_and_exported(checkpoint, rows, hello, 
         stock = PeftModel.from_pretrained(load_stock(checkpoint), out).merge_and_unload()
     stock.config.talker_config.speaker_id |= {"mia": 2304}
     assert stock_reply(stock, hello, speaker="mia")[1].tolist() == expected
+    run("convert", out, tmp_path / "merged", "--to", "hf", "--merge")
+    assert stock_reply(load_stock(tmp_path / "merged"), hello, speaker="mia")[1].tolist() == expected
 
 
 def test_train_refuses_to_tune_a_talker_without_speech_and_can_leave_speech_out(checkpoint, rows, tmp_path):
@@ -101,3 +103,10 @@ def test_check_codec_fails_a_code2wav_that_does_not_fit(checkpoint, media, tmp_p
         run("check-codec", "--model", checkpoint, "--audio", media / "long.wav", "--output_dir", tmp_path)
     assert "with shuffled codes" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == {"decoded.wav", "control.wav"}
+
+
+def test_a_run_with_a_new_voice_resumes_exactly(checkpoint, rows, tmp_path):
+    flags = "--lora_rank", 2, "--tune", "talker", "--new_voice", "mia", "--save_strategy", "steps", "--save_steps", 2
+    unbroken = load_file(train(checkpoint, rows, tmp_path, *flags) / "adapter_model.safetensors")
+    out = train(checkpoint, rows, tmp_path, *flags, "--resume_from_checkpoint", tmp_path / "out/checkpoint-2")
+    torch.testing.assert_close(load_file(out / "adapter_model.safetensors"), unbroken, rtol=0, atol=0)

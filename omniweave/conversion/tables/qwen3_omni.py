@@ -63,6 +63,14 @@ class Qwen3OmniTable(Table):
     def vllm_constants(self) -> dict[str, Tensor]:
         return self._decoder.vllm_constants()
 
+    def adapted_files(self, files: Files, adapter_settings: dict[str, Any]) -> Files:
+        """An adapter names the voices that it adds."""
+        if not (voices := adapter_settings.get("speaker_id")):
+            return files
+        settings = read_json(files, CONFIG_NAME)
+        settings["talker_config"]["speaker_id"] = (settings["talker_config"].get("speaker_id") or {}) | voices
+        return files | {CONFIG_NAME: to_json(settings)}
+
     def vllm_files(self, files: Files) -> Files:
         """vLLM reads from the config several things that transformers takes for granted."""
         settings = read_json(files, CONFIG_NAME)

@@ -94,7 +94,7 @@ class StaticDecoder:
         self.length += new
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        output = self.step(self.stack, rows.flatten(0, 1), self.cache, place)
+        output = self.step(self.stack, rows.flatten(0, 1).to(self.like.device), self.cache, place)
         output = output if new == 1 else output[new - 1 :: new]
         return output.clone() if self.is_compiled else output  # the next replay overwrites a graph's output
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import CompileConfig, DynamicCache
 
 from omniweave.modeling.qwen3_omni.speech.decoders import decoder_for
+from omniweave.modeling.qwen3_omni.speech.devices import working_device
 from omniweave.modeling.qwen3_omni.speech.inputs import code_tables, codec_openings, talker_rows, text_side
 from omniweave.modeling.qwen3_omni.speech.sampling import Dice, Rules, choose_residual
 from omniweave.modeling.qwen3_omni.speech.steps import Linear, NotPlain
@@ -37,7 +38,7 @@ class Talking:
         options = {"eos_token_id": self.end, "pad_token_id": self.end} | options
         options = _PUBLISHED_SAMPLING | options if options["do_sample"] else options
         compiling, never = options.pop("compile_config", None), options.pop("disable_compile", False)
-        self.device = talker.device
+        self.device = working_device(talker)
         if compiling is None and self.device.type == "cuda":
             compiling = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
         self.compiling = None if never else compiling
@@ -50,7 +51,7 @@ class Talking:
     def start(self, states: Sequence[ThinkerStates]) -> None:
         """Read each reply's opening and first word."""
         talker, prompts, positions = self.talker, [], []
-        for each, codec in zip(states, codec_openings(talker, self.voices), strict=True):
+        for each, codec in zip(states, codec_openings(talker, self.voices, self.device), strict=True):
             inputs = self._moved(each.embeddings[: len(each.script.opening) + 1]), self._moved(each.hidden_states)
             prompts.append(talker_rows(text_side(talker, inputs[0], each.script.media_rows, inputs[1]), codec))
             positions.append(torch.from_numpy(each.script.all_positions(1).T).to(self.device))

@@ -73,12 +73,12 @@ def text_side(talker: Any, embeddings: Tensor, media_rows: np.ndarray, media_sta
     return rows.index_copy(0, to_device(media_rows, rows.device), heard)
 
 
-def codec_openings(talker: Any, voices: Sequence[int]) -> Tensor:
+def codec_openings(talker: Any, voices: Sequence[int], device: torch.device) -> Tensor:
     """(voices, 6, width): the codec side of the opening's last five rows, and of word 0."""
     config = talker.config
     no_thought = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
     ids = np.array([[*no_thought, voice, config.codec_pad_id, config.codec_bos_id] for voice in voices])
-    return talker.model.codec_embedding(to_device(ids, talker.device))
+    return talker.model.codec_embedding(to_device(ids, device))
 
 
 def code_tables(talker: Any) -> list[Any]:

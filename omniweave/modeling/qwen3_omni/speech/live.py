@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from omniweave.errors import DataError, SetupError
+from omniweave.modeling.qwen3_omni.speech.devices import working_device
 from omniweave.modeling.qwen3_omni.speech.stream import StreamEvent, evaluating, wants_audio
 from omniweave.modeling.qwen3_omni.speech.voices import voice_ids
 from omniweave.processing.media import decode_audio, encode_wav
@@ -43,7 +44,7 @@ class WindowEncoder:
             frames, old = mels[start:end], self.known.get(start)
             if old is None or old[0].shape != frames.shape or (old[0] - frames).abs().max() > _ROUNDING:
                 with evaluating(self.tower.modules[0]):
-                    on_device = frames.to(next(self.tower.parameters()).device)
+                    on_device = frames.to(working_device(self.tower.modules[0]))
                     self.known[start] = frames.clone(), self.tower.encode(on_device, [(len(frames),)])
         return torch.cat([self.known[start][1] for start in starts])
 
@@ -72,7 +73,7 @@ class _Recording:
         masks = inputs["feature_attention_mask"].bool()
         *earlier, last = (padded.T[mask] for padded, mask in zip(inputs["input_features"], masks, strict=True))
         features = [*(WindowEncoder(self.model).encode(each) for each in earlier), self.encoder.encode(last)]
-        return self.model.stream(**inputs.to(self.model.device), audio_features=torch.cat(features), **options)
+        return self.model.stream(**inputs.to(working_device(self.model)), audio_features=torch.cat(features), **options)
 
     def _file(self, chunks: list[np.ndarray]) -> bytes:
         return encode_wav(np.concatenate(chunks), self.rate)

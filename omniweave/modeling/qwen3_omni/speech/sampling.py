@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria
 
 from omniweave.errors import SetupError
 
@@ -26,6 +27,13 @@ class Rules:
         def collect(_: Any, ids: Tensor, **made: Any) -> "Rules":
             return cls(made["generation_config"], made["logits_processor"], made["stopping_criteria"])
 
+        # Given a function to call, `generate` loses the tokenizer that stop strings need.
+        if arguments.get("stop_strings") and (tokenizer := arguments.pop("tokenizer", None)) is not None:
+            criteria = [
+                *arguments.get("stopping_criteria", ()),
+                StopStringCriteria(tokenizer, arguments["stop_strings"]),
+            ]
+            arguments |= {"stopping_criteria": StoppingCriteriaList(criteria), "stop_strings": None}
         rules = model.generate(**arguments, custom_generate=collect)
         if (mode := rules.config.get_generation_mode().value) not in ("greedy_search", "sample"):
             raise SetupError(f"streaming and speech are greedy or sampled; {mode} needs generate(return_audio=False)")

@@ -11,18 +11,13 @@ from transformers.activations import SiLUActivation
 
 from omniweave.modeling.experts import factored_adapters
 from omniweave.modeling.linear import LowRankMap, _as_map
+from omniweave.modeling.qwen3_omni.speech.devices import is_watched
 
-_RECORDERS = "transformers.utils.output_capturing"
+_BYTES_A_THREAD = 2**18
 
 
 class NotPlain(Exception):
     """A module does more than its weights say: it is quantised, offloaded or hooked, or has an unusual adapter."""
-
-
-def _is_watched(module: Any) -> bool:
-    """transformers leaves hooks behind for `output_hidden_states`, which do nothing otherwise."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return "forward" in module.__dict__ or any(getattr(each, "__module__", "") != _RECORDERS for each in hooks)
 
 
 def _weight(module: Any, name: str = "weight") -> Tensor:
@@ -37,7 +32,8 @@ class Linear:
     def __init__(self, *modules: Any, join: bool) -> None:
         self.maps, self.columns = [], None
         for module in modules:
-            found = _as_map(module)
+            is_simple = type(module) is nn.Linear and not is_watched(module)
+            found = (LowRankMap(module.weight), module.bias) if is_simple else _as_map(module)
             if found is None or found[1] is not None or type(found[0].weight) is not nn.Parameter:
                 raise NotPlain
             self.maps.append(found[0].to(found[0].weight.dtype))
@@ -48,7 +44,10 @@ class Linear:
             factors = (torch.cat(downs), torch.block_diag(*ups)) if any(map(len, downs)) else ()
             self.maps = [LowRankMap(columns.T, *factors)]
             if columns.is_cpu:
-                self.columns = columns, torch.arange(len(columns)), torch.zeros(1, dtype=torch.long)
+                # A bag is one thread's work. Narrow types stay in one, so that their sum is rounded once.
+                bags = min(torch.get_num_threads(), columns.nbytes // _BYTES_A_THREAD) if columns.itemsize > 2 else 1
+                indices = torch.arange(len(columns))
+                self.columns = columns, indices, indices[:: -(-len(columns) // max(1, bags))].contiguous()
 
     def __call__(self, rows: Tensor) -> Tensor:
         outputs = []
@@ -56,6 +55,7 @@ class Linear:
             if self.columns is not None and rows.shape[0] == 1:
                 # A weighted bag of all columns: this kernel reads at the speed of memory, and the BLAS's does not.
                 output = torch.embedding_bag(*self.columns, False, 0, False, rows[0])[0]
+                output = output if output.shape[0] == 1 else output.sum(0, keepdim=True)
             else:
                 output = F.linear(rows, weight)
             outputs.append(output if down is None or up is None else output.add_(F.linear(F.linear(rows, down), up)))
@@ -185,8 +185,8 @@ class Stack:
 
     def __init__(self, model: Any, join: bool) -> None:
         kinds = {(each.device, each.dtype) for name, each in model.layers.named_parameters() if "lora_" not in name}
-        is_watched = any(map(_is_watched, (model, model.norm, *model.layers.modules())))
-        if len(kinds) > 1 or is_watched or torch.is_autocast_enabled(model.device.type):
+        is_hooked = any(map(is_watched, (model, model.norm, *model.layers.modules())))
+        if len(kinds) > 1 or is_hooked or torch.is_autocast_enabled(model.device.type):
             raise NotPlain
         self.layers, self.norm = [Layer(layer, join) for layer in model.layers], Norm((model.norm, 0))
 

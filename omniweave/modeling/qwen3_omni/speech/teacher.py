@@ -41,7 +41,7 @@ class Qwen3OmniTalker(upstream.Qwen3OmniMoeTalkerForConditionalGeneration):
         codes = to_device(lesson.codes, embeddings.device)
         sounds = torch.stack([table(group) for table, group in zip(code_tables(self), codes.T, strict=True)], 1)
         texts = text_side(self, embeddings, lesson.media_rows, media_states).split(lesson.lengths.tolist())
-        sides = texts, codec_openings(self, lesson.voices), sounds.sum(1).split(lesson.frames.tolist())
+        sides = texts, codec_openings(self, lesson.voices, codes.device), sounds.sum(1).split(lesson.frames.tolist())
         hidden = self._decode(torch.cat([talker_rows(*each) for each in zip(*sides, strict=True)]), lesson)
 
         ends = np.cumsum(lesson.lengths)

@@ -12,6 +12,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as upstre
 
 from omniweave.errors import DataError
 from omniweave.modeling.kernels import is_bare, times
+from omniweave.modeling.qwen3_omni.speech.devices import working_device
 
 
 def samples_of(config: Any, frames: int) -> int:
@@ -27,7 +28,7 @@ class WaveformState:
     """Carries attention's window and each convolution's last inputs from one chunk of a batch to the next."""
 
     def __init__(self, code2wav: Any) -> None:
-        self.model, self.config = code2wav, code2wav.config
+        self.model, self.config, self.device = code2wav, code2wav.config, working_device(code2wav)
         self.cache = DynamicCache(config=self.config)
         self.tails: dict[nn.Module, Tensor] = {}
         self.frames: list[int] = []
@@ -44,7 +45,7 @@ class WaveformState:
             raise DataError("a row cannot go on after a chunk that was shorter than the others: give it its own state")
         self.frames = [frames + each.shape[1] for each, frames in zip(codes, before, strict=True)]
         if self.frames == before:
-            return [torch.zeros(0, device=self.model.device) for _ in codes]
+            return [torch.zeros(0, device=self.device) for _ in codes]
         sound = self._sound(pad_sequence([each.T for each in codes], batch_first=True).mT)
         first = samples_of(self.config, done)
         ends = [max(0, samples_of(self.config, frames) - first) for frames in self.frames]
@@ -58,7 +59,7 @@ class WaveformState:
             )
         if ((codes < 0) | (codes >= size)).any():
             raise DataError(f"codes must be from 0 to {size - 1}")
-        return codes.to(self.model.device, torch.long)
+        return codes.to(self.device, torch.long)
 
     @torch.inference_mode()
     def _sound(self, codes: Tensor) -> Tensor:
@@ -82,8 +83,7 @@ class WaveformState:
                     inner = self._run(each, inner)
                 return inner.add_(signal.to(inner.device))
             case upstream.Qwen3OmniMoeConvNeXtBlock():
-                inner = module.pwconv2(module.act(module.pwconv1(module.norm(self._run(module.dwconv, signal)))))
-                return signal.to(inner.device) + module.gamma * inner
+                return module(self._after_tail(module, signal, module.dwconv.padding, 0).mT).mT[:, -signal.shape[1] :]
             case upstream.Qwen3OmniMoeCausalConvNet():
                 return _convolve(module.conv, self._after_tail(module, signal, module.padding, module.padding))
             case upstream.Qwen3OmniMoeCausalTransConvNet():
