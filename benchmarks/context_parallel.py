@@ -95,7 +95,7 @@ def main():
     )
     print(f"| {' | '.join(headings)} |\n" + "| --- " * len(headings) + "|")
     with tempfile.TemporaryDirectory() as folder:
-        maker = RowMaker(folder, 1, 0, processor.modalities)
+        maker = RowMaker(folder, 1, 0, processor)
         rows, alone = [*maker.rows("long", 800), *maker.rows("long", options.tokens)], None
         for cp_size in options.cp_sizes:
             torch.multiprocessing.spawn(run_rank, (cp_size, options, rows, folder), cp_size)

@@ -59,12 +59,25 @@ def _weights(module):
 def decoder_flops(model, layout, passes):
     """`passes` is 2 with frozen weights, and 3 when they need gradients too. Recomputation does not count."""
     config, layers = model.decoder.config, model.decoder.layers
-    experts = sum(each.numel() for each in layers.parameters() if each.ndim == 3)
-    active = _weights(layers) - (experts and experts * (1 - config.num_experts_per_tok / config.num_experts))
+    experts = sum(each.numel() for name, each in layers.named_parameters() if ".experts." in name and each.ndim == 3)
+    active = _weights(layers) - (experts and experts * (1 - config.num_experts_per_tok / config.num_local_experts))
     queries, keys = np.diff(layout.segments.query_bounds), np.diff(layout.segments.key_bounds)
-    attention = 2 * len(layers) * config.num_attention_heads * config.head_dim * (queries * (keys - queries / 2)).sum()
+    kinds = getattr(config, "layers_block_type", ["full_attention"] * len(layers))
+    pairs = (queries * (keys - queries / 2)).sum()
+    attention = 2 * kinds.count("full_attention") * config.num_attention_heads * config.head_dim * pairs
+    if scans := kinds.count("linear_attention"):
+        # A token writes and reads the state once.
+        attention += 2 * scans * config.mamba_num_heads * config.mamba_head_dim * config.ssm_state_size * queries.sum()
     head = layout.label_count * _weights(model.get_output_embeddings())
     return 2 * (passes * (active * queries.sum() + head) + 3 * attention)
+
+
+def _nemotron_tower_products(model, name, plan):
+    if name == "audio":
+        return _weights(model.audio_tower.layers) * sum(plan.tokens)
+    layers, width = model.vision_model.encoder.layer, model.config.vision_hidden_size
+    lengths = np.repeat([math.prod(shape[1:3]) for shape in plan.shapes], [shape[0] for shape in plan.shapes])
+    return int(_weights(layers) * lengths.sum() + 2 * len(layers) * width * (lengths**2).sum())
 
 
 def tower_flops(model, layout):
@@ -72,7 +85,9 @@ def tower_flops(model, layout):
     total = 0
     for name, plan in layout.towers.items():
         encoder = model.towers()[name].modules[0]
-        if name == "vision":
+        if model.config.model_type == "nemotron_h_omni":
+            total += _nemotron_tower_products(model, name, plan)
+        elif name == "vision":
             blocks, width = encoder.blocks, encoder.blocks[0].attn.dim
             pairs = sum(time * (height * across) ** 2 for time, height, across in plan.shapes)
             total += _weights(blocks) * sum(map(math.prod, plan.shapes)) + 2 * len(blocks) * width * pairs

@@ -15,13 +15,19 @@ def activation_bytes(text, length, cp_size, element_size, grouped):
     """The peak above the weights with checkpointing. `grouped` is the CUDA expert block, with all experts at once."""
     hidden, queries = text.hidden_size, text.num_attention_heads * text.head_dim
     keys = 2 * text.num_key_value_heads * text.head_dim
-    kept = text.num_hidden_layers * (hidden + queries)
+    kinds = getattr(text, "layers_block_type", ["full_attention"] * text.num_hidden_layers)
+    kept = len(kinds) * hidden + kinds.count("full_attention") * queries
     if hasattr(text, "moe_intermediate_size"):
         top_k, inner = text.num_experts_per_tok, text.moe_intermediate_size
         feed_forward = top_k * (2 * inner + grouped * (2 * hidden + 4 * inner))
     else:
         feed_forward = 6 * text.intermediate_size
     replayed = 8 * hidden + 2 * queries + 2 * keys + feed_forward
+    if "linear_attention" in kinds:
+        # A layer has one mixer, and ungated experts. Mamba's is its projection, convolution and scan, with gradients.
+        inner = text.mamba_num_heads * text.mamba_head_dim
+        mamba = 12 * inner + 8 * text.n_groups * text.ssm_state_size
+        replayed = 8 * hidden + max(mamba, feed_forward // 2 + 3 * text.moe_shared_expert_intermediate_size)
     gathered = 3 * keys * (cp_size > 1)
     return element_size * length * ((kept + replayed) / cp_size + gathered)
 

@@ -21,7 +21,7 @@ _KINDS = ["text"] * 30 + ["image"] * 45 + ["speech"] * 23 + ["video"] * 2
 
 def write_rows(folder, count, processor):
     """Hard links give each row a file of its own, so that no header comes from a cache of ours."""
-    maker = RowMaker(folder, 2, 0, processor.modalities)
+    maker = RowMaker(folder, 2, 0, processor)
     patterns = [json.dumps({"messages": maker.rows(kind, 0)[0]}) for kind in _KINDS]
     with open(path := Path(folder, "data.jsonl"), "w") as file:
         for number in range(count):

@@ -7,6 +7,7 @@ import os
 import numpy as np
 from PIL import Image
 
+import omniweave as ow
 from benchmarks.standins import CORPUS
 from omniweave.demo.data import RATE, write_video
 from omniweave.processing.dialects import parse_conversation
@@ -27,8 +28,9 @@ _WORDS = CORPUS.split()
 
 
 class RowMaker:
-    def __init__(self, folder, scale, seed, modalities):
-        self.folder, self.scale, self.modalities = folder, scale, modalities
+    def __init__(self, folder, scale, seed, processor):
+        self.folder, self.scale, self.modalities = folder, scale, processor.modalities
+        self.video_tokens_per_second = 320 if isinstance(processor, ow.NemotronOmniProcessor) else 170
         self.random = np.random.default_rng(seed)
         self.paths = (os.path.join(folder, f"{seed}-{number}") for number in itertools.count())
 
@@ -89,14 +91,14 @@ class RowMaker:
             image = self.image()
             return [self.exchange([image], 6) for _ in range(4)]
         if hears:
-            return [self.exchange([self.video(length / 170)], 60 * self.scale)]
+            return [self.exchange([self.video(length / self.video_tokens_per_second)], 60 * self.scale)]
         count = length // (400 * self.scale)
         return [[message for _ in range(count) for message in self.exchange([self.image()], 30 * self.scale)]]
 
 
 def write_workload(folder, workload, processor, max_length, packs, scale, seed):
     """A JSONL file that nearly fills `packs` packs, its rows in random order."""
-    maker = RowMaker(str(folder), scale, seed, processor.modalities)
+    maker = RowMaker(str(folder), scale, seed, processor)
     rows, room = [], 0.97 * packs * max_length
     while True:
         more = maker.rows(workload, max_length)

@@ -6,10 +6,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-import transformers
 from PIL import Image
 
 import omniweave as ow
+from benchmarks.standins import nemotron_processor
 from omniweave.demo.data import RATE, write_video
 from omniweave.demo.model import small_config, small_processor, train_tokenizer
 from omniweave.processing.media import encode_wav
@@ -126,30 +126,9 @@ def kanana_v(**sizes):
     return ow.AutoOmniModel.from_config(config), ow.KananaVProcessor(images, tokenizer, KANANA_TEMPLATE)
 
 
-def nemotron_processor(tokenizer, min_patches=16, max_patches=64, video_patches=16, mel_bins=16, **options):
-    images = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor(
-        min_num_patches=min_patches, max_num_patches=max_patches
-    )
-    videos = transformers.NemotronH_Omni_Reasoning_V3VideoProcessor(
-        norm_mean=list(images.image_mean), norm_std=list(images.image_std), video_target_num_patches=video_patches
-    )
-    mels = transformers.ParakeetFeatureExtractor(feature_size=mel_bins)
-    return ow.NemotronOmniProcessor(images, videos, tokenizer, mels, NEMOTRON_TEMPLATE, **options)
-
-
-def nemotron_tokenizer(texts=CORPUS, vocab_size=512):
-    specials = ["<unk>", "<|im_start|>", "<|im_end|>", "<image>", "<img>", "</img>"]
-    specials += ["<so_embedding>", "<so_start>", "<so_end>"]
-    frequent = ["system", "user", "assistant", "Frame 1 sampled at 0.00 seconds and frame 2"] * 1000
-    tokenizer = train_tokenizer(
-        [*texts, *frequent], specials, vocab_size - 2, pad_token="<unk>", eos_token="<|im_end|>"
-    )
-    tokenizer.add_tokens(["<think>", "</think>"])
-    return tokenizer
-
-
-def nemotron_omni(processor=None, **sizes):
-    processor = processor or nemotron_processor(nemotron_tokenizer(), video_fps=1.2)
+def nemotron_omni(**sizes):
+    limits = {"image_patches": (16, 64), "video_patches": 16, "mel_bins": 16}
+    processor = nemotron_processor(CORPUS, 512, NEMOTRON_TEMPLATE, **limits, video_fps=1.2)
     tokenizer = processor.tokenizer
     text = {"hidden_size": 40, "hybrid_override_pattern": "M*EM", "vocab_size": len(tokenizer)}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 56}

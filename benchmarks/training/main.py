@@ -28,7 +28,8 @@ TUNINGS = ("attention", "experts", "full")
 # Every cell would take a GPU longer than eight minutes.
 _GPU_CELLS = r"(attention|full) mix|experts (mix|long|epochs|questions)"
 # And two cores longer than half an hour.
-_CPU_CELLS = r"experts|mix|image|long|qwen3_omni attention (epochs|questions)"
+_CPU_CELLS = r"^(?!nemotron).*(experts|mix|image|long)|qwen3_omni attention (epochs|questions)"
+_CPU_CELLS += r"|nemotron_omni (\w+ mix|experts (image|speech|questions))"
 
 
 def parse_arguments():
@@ -51,7 +52,7 @@ def layers_that_fit(config, tuning, device):
     model, layers = skeleton(config), config.get_text_config().num_hidden_layers
     if device == "cpu":
         return layers
-    per_layer = sum(each.numel() for each in model.decoder.layers[0].parameters())
+    per_layer = sum(each.numel() for each in model.decoder.layers.parameters()) / layers
     # Weights, gradients and Adam's moments take at most 60% of the device; the rest is for activations.
     room = 0.6 * torch.cuda.get_device_properties(0).total_memory / (16 if tuning == "full" else 2.3)
     return min(layers, int((room - model.num_parameters() + layers * per_layer) // per_layer))
@@ -108,6 +109,8 @@ def race(setup, cells, results, context, mkl):
     }
     # One long sample is the same batch however it is batched.
     cells = [cell for cell in cells if cell.workload != "long" or setup in ("omniweave", "single")]
+    # Stock Mamba layers carry their state from one packed sample into the next.
+    cells = [cell for cell in cells if (cell.model, setup) != ("nemotron_omni", "packed")]
     yield from in_a_process(context, results, setup, cells, paces, mkl, False)
     # Memory is compared in a new process, where no earlier cell has fragmented the heap.
     for cell in cells:

@@ -65,7 +65,10 @@ def config_of(name, device, layers, checkpoint):
         return config, ow.AutoOmniProcessor.from_pretrained(checkpoint)
     config, processor = config_and_processor(name, device == "cuda")
     config = copy.deepcopy(config)
-    config.get_text_config().num_hidden_layers = layers or config.get_text_config().num_hidden_layers
+    text = config.get_text_config()
+    text.num_hidden_layers = layers or text.num_hidden_layers
+    if hasattr(text, "layers_block_type"):
+        text.layers_block_type = text.layers_block_type[:layers]
     return config, processor
 
 

@@ -81,27 +81,38 @@ def _stock_loss(model, inputs, labelled):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / labelled
 
 
-def _batches(style, rows, lengths):
+def _batches(style, rows, lengths, loners):
     if style != "padded":
         return [rows] if style == "packed" else [[row] for row in rows]
     # Sorted by length, and cut where the padding would pass a quarter.
     batches = []
-    for row in sorted(rows, key=lambda row: -lengths[row]):
+    for row in sorted(set(rows) - loners, key=lambda row: -lengths[row]):
         if not batches or lengths[row] < 0.75 * lengths[batches[-1][0]]:
             batches.append([])
         batches[-1].append(row)
-    return batches
+    return batches + [[row] for row in rows if row in loners]
+
+
+def _loners(model, rows):
+    """Stock Nemotron Omni fails on a video beside other pictures, and a clip's last token depends on its padding."""
+    if model.config.model_type != "nemotron_h_omni":
+        return set()
+    kinds = [{part["type"] for part in row["messages"][0]["content"]} for row in rows]
+    return {number for number, own in enumerate(kinds) if own & {"audio", "video"}}
 
 
 def _stock(style, model, processor, job, on_step):
     rows = [json.loads(line) for line in Path(job.data).read_text().splitlines()]
     steps = [
-        (_batches(style, step, job.lengths), sum(job.labels[row] for row in step)) for step in job.steps
+        (_batches(style, step, job.lengths, _loners(model, rows)), sum(job.labels[row] for row in step))
+        for step in job.steps
     ] * job.epochs
     collate = functools.partial(_encode, processor, rows)
     options = {"collate_fn": collate, "num_workers": job.workers, "pin_memory": job.device == "cuda"}
     loader = iter(DataLoader([batch for batches, _ in steps for batch in batches], **options))
     trainable = [each for each in model.train().parameters() if each.requires_grad]
+    if model.config.model_type == "nemotron_h_omni":
+        model.audio_tower.eval()  # or its BatchNorm drifts and its layers drop out
     optimizer = torch.optim.AdamW(trainable, job.learning_rate, weight_decay=0, fused=True)
     for batches, labelled in steps:
         total = 0

@@ -53,17 +53,25 @@ def _run_setting(folder: Path, section: str, name: str) -> Any:
         return None
 
 
-def _ranks_of(entry: Entry, ranks: dict[str, int | None]) -> int:
-    return ("expert" in entry.fields and ranks["expert_tensor"]) or ranks["tensor_model"] or 0
+def _ranks_of(entry: Entry, ranks: dict[str, int | None], rows: int) -> int:
+    """How many saved a tensor with these rows, which is in two halves on each."""
+    count = ("expert" in entry.fields and ranks["expert_tensor"]) or ranks["tensor_model"]
+    if not count or rows % (2 * count):
+        raise SetupError(
+            f"the rows of {_module(entry)}'s adapters lie in an order that depends on the ranks that saved them: "
+            f"{megatron.RUN_CONFIG} must give the run's model.tensor_model_parallel_size"
+        )
+    return count
 
 
 def _of_halves(halves: list[Update | None], entry: Entry, shape: Shape, ranks: dict[str, int | None]) -> Update:
     """`CanonicalLoRA` takes an ungated layer for a gated one, and so adapts the halves of each rank's rows apart."""
-    ordered = {number: _in_order(half, entry, ranks) for number, half in enumerate(halves) if half}
-    rows = shape[0] // (2 * (count := _ranks_of(entry, ranks)))
+    count = _ranks_of(entry, ranks, shape[0])
+    rows = shape[0] // (2 * count)
     parts = [
         ((2 * rank + number) * rows, replace(half, b=half.b.narrow(0, rank * rows, rows)))
-        for number, half in ordered.items()
+        for number, half in enumerate(halves)
+        if half
         for rank in range(count)
     ]
     return joined(parts, shape, joined_rank(parts), parts[0][1].scale)
@@ -71,12 +79,7 @@ def _of_halves(halves: list[Update | None], entry: Entry, shape: Shape, ranks: d
 
 def _in_order(update: Update, entry: Entry, ranks: dict[str, int | None]) -> Update:
     """`CanonicalLoRA` saves a gate's or an up projection's B as if it held both: each rank's first half comes first."""
-    count = _ranks_of(entry, ranks)
-    if not count or update.b.shape[0] % (2 * count):
-        raise SetupError(
-            f"the rows of {_module(entry)}'s adapters lie in an order that depends on the ranks that saved them: "
-            f"{megatron.RUN_CONFIG} must give the run's model.tensor_model_parallel_size"
-        )
+    count = _ranks_of(entry, ranks, update.b.shape[0])
     b = update.b.map(lambda x: x.unflatten(0, (2, count, -1)).transpose(0, 1).flatten(0, 2), update.b.shape)
     return replace(update, b=b)
 

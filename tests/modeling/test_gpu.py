@@ -1,5 +1,7 @@
 """The CUDA kernels against the plain reference. Run with `pytest -m gpu`."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,11 @@ from peft import get_peft_model
 import omniweave as ow
 from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Kernel, Segments
-from omniweave.modeling.experts import mixture
+from omniweave.modeling.experts import SQUARED_RELU, SWIGLU, mixture
 from omniweave.modeling.linear import LowRankMap
+from omniweave.modeling.nemotron_omni import scan
 from tests.helpers import make_trainer, one_batch
+from tests.modeling.test_nemotron_omni import mamba_inputs, packed_mamba, plain_mamba
 from tests.reference import (
     assert_same_direction,
     assert_same_tensors,
@@ -44,14 +48,24 @@ def test_varlen_attention(queries, size, causal):
 
 
 @pytest.mark.parametrize("tokens", [3, 777])
-def test_grouped_experts_with_idle_ones_and_no_host_sync(tokens):
+@pytest.mark.parametrize(("activation", "wide"), [(SWIGLU, 80), (SQUARED_RELU, 40)], ids=["gated", "ungated"])
+def test_grouped_experts_with_idle_ones_and_no_host_sync(tokens, activation, wide):
     torch.manual_seed(0)
-    shapes = [(tokens, 64), (tokens, 3), (12, 80, 64), (12, 8, 64), (12, 80, 8), (12, 64, 40), (12, 8, 40), (12, 64, 8)]
+    shapes = [
+        (tokens, 64),
+        (tokens, 3),
+        (12, wide, 64),
+        (12, 8, 64),
+        (12, wide, 8),
+        (12, 64, 40),
+        (12, 8, 40),
+        (12, 64, 8),
+    ]
     inputs = [(torch.randn(shape, device="cuda") * shape[-1] ** -0.5).bfloat16() for shape in shapes]
     choices = torch.rand(tokens, 9, device="cuda").topk(3).indices + 1
 
     def block(rows, weights, *factors):
-        return mixture(rows, choices, weights, LowRankMap(*factors[:3]), LowRankMap(*factors[3:]))
+        return mixture(rows, choices, weights, LowRankMap(*factors[:3]), LowRankMap(*factors[3:]), activation)
 
     assert_same_tensors(results(block, *inputs), results(block, *(each.float() for each in inputs)), BFLOAT16)
     torch.cuda.set_sync_debug_mode("error")
@@ -59,6 +73,20 @@ def test_grouped_experts_with_idle_ones_and_no_host_sync(tokens):
         block(*(each.requires_grad_() for each in inputs)).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_mamba_convolution_and_scan(kernels, monkeypatch):
+    if kernels:
+        pytest.importorskip("mamba_ssm")
+        pytest.importorskip("causal_conv1d")
+    else:
+        monkeypatch.setattr(scan, "_kernel", lambda *_: None)
+    sequences = scan.Sequences(np.cumsum([0, 5, 700, 1, 130]))
+    inputs = mamba_inputs(836, heads=8, size=64, state=128)
+    expected = results(functools.partial(plain_mamba, sequences, 128), *inputs)
+    rounded = [inputs[0].cuda().bfloat16(), *(each.cuda() for each in inputs[1:])]
+    assert_same_tensors(results(functools.partial(packed_mamba, sequences, 128), *rounded), expected, BFLOAT16)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -208,7 +208,8 @@ def scan(
     `x` is (tokens, heads, size), `b` and `c` are (tokens, groups, state size). `steps`, which is (tokens, heads),
     `rates` and `skip` are float32.
     """
-    if kernel := _kernel(x.device.type, "mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined"):
+    kernel = _kernel(x.device.type, "mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
+    if kernel and x.dtype != torch.float32:  # Triton would round float32 products to TF32
         numbers = sequences.numbers(x.device)
         return kernel(x[None], steps[None], rates, b[None], c[None], kernel_chunk, D=skip, seq_idx=numbers)[0]
     with torch.autocast(x.device.type, enabled=False):
