@@ -29,7 +29,7 @@ TUNINGS = ("attention", "experts", "full")
 _GPU_CELLS = r"(attention|full) mix|experts (mix|long|epochs|questions)"
 # And two cores longer than half an hour.
 _CPU_CELLS = r"^(?!nemotron).*(experts|mix|image|long)|qwen3_omni attention (epochs|questions)"
-_CPU_CELLS += r"|nemotron_omni (\w+ mix|experts (image|speech|questions))"
+_CPU_CELLS += r"|nemotron_omni (\w+ mix|experts (image|speech)|attention (video|questions))"
 
 
 def parse_arguments():
