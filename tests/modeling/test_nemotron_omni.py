@@ -95,9 +95,9 @@ def test_ranks_share_the_published_heads_without_gap_or_overlap():
 
 def test_the_published_config_builds_and_saves_as_a_native_one(shared, tmp_path):
     settings = json.loads((shared / builders.NEMOTRON_PUBLISHED / "config.fp8.json").read_text())
-    del settings["quantization_config"]
     (tmp_path / "config.json").write_text(json.dumps(settings))
     config = ow.AutoOmniConfig.from_pretrained(tmp_path)
+    assert type(config).from_json_file(tmp_path / "config.json").vision_config == config.vision_config
     with torch.device("meta"):
         model = ow.AutoOmniModel.from_config(config)
     assert [len(model.decoder.layers), len(model.vision_model.encoder.layer), len(model.audio_tower.layers)] == [
@@ -158,6 +158,16 @@ def test_samples_flattened_the_stock_way_are_refused(model, boundaries):
     given = {"position_ids": torch.arange(8)[None] % 4, "cu_seq_lens_q": torch.tensor([0, 4, 8]), "seq_idx": ids // 24}
     with pytest.raises(ow.DataError, match="PackingCallback"):
         model(input_ids=ids, labels=ids, **{boundaries: given[boundaries]})
+
+
+def test_audio_for_a_checkpoint_without_a_sound_encoder_is_an_error(checkpoint, processor, rows):
+    config = ow.AutoOmniConfig.from_pretrained(checkpoint)
+    config.audio_config = None
+    model = ow.AutoOmniModel.from_config(config)
+    assert model(**one_batch(processor, rows[:2])[0]).loss.isfinite()
+    for batch in (one_batch(processor, rows)[0], processor.encode(rows)):
+        with pytest.raises(ow.DataError, match="no sound encoder"):
+            model(**batch)
 
 
 def test_the_fused_kernel_that_bypasses_lora_is_never_called(model, monkeypatch):

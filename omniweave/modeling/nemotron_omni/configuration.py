@@ -22,11 +22,10 @@ class NemotronOmniConfig(NemotronH_Omni_Reasoning_V3_Config):
         settings, unused = super().get_config_dict(*args, **kwargs)
         return _native(settings), unused
 
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        return super().from_dict(_native(config_dict), **kwargs)
-
     def __post_init__(self, **kwargs: Any) -> None:
+        kwargs = _native(kwargs | {name: getattr(self, name) for name in self.sub_configs_defaults})
+        for name in self.sub_configs_defaults:
+            setattr(self, name, kwargs.pop(name))
         super().__post_init__(**kwargs)
         self.video_temporal_patch_size = self.vision_config.video_temporal_patch_size or 1
 

@@ -183,6 +183,8 @@ class NemotronOmniForConditionalGeneration(OmniModel, transformers.NemotronH_Omn
         """Logits or the loss, for a packed batch or for the processor's padded one. Video tokens are never pruned."""
         inputs = {name: value for name, value in locals().items() if name not in ("self", "kwargs")} | kwargs
         padded.refuse_flattened(inputs)
+        if inputs.get("layout") is not None and "audio" in inputs["layout"].towers:
+            padded.require_sound_encoder(self.config)
         if inputs.get("mm_encoder_outputs"):
             raise DataError("mm_encoder_outputs cannot order images among videos: pass the media, or inputs_embeds")
         return self.dispatch(inputs)

@@ -56,11 +56,15 @@ def _videos(inputs: Mapping[str, Any], patch: int) -> list[tuple[tuple[int, ...]
     return videos
 
 
+def require_sound_encoder(config: Any) -> None:
+    if config.audio_config is None:
+        raise DataError("this checkpoint has no sound encoder, and takes no audio")
+
+
 def sounds(config: Any, inputs: Mapping[str, Any]) -> list[DecodedItem]:
     if (features := inputs.get("input_features")) is None:
         return []
-    if config.audio_config is None:
-        raise DataError("this checkpoint has no sound encoder")
+    require_sound_encoder(config)
     if (masks := inputs.get("input_features_mask")) is None:
         raise DataError("input_features need their input_features_mask, which the processor returns")
     clips = [
