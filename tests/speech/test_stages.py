@@ -33,6 +33,8 @@ def test_stages_loaded_alone_give_the_whole_models_reply(checkpoint, speaker, pr
         assert_same_sound(sound, audio)
     with pytest.raises(ow.SetupError, match=r"lacks .* of the talker's weights"):
         Talker.from_pretrained(tmp_path / "code2wav")
+    with pytest.raises(ow.SetupError, match="not a Qwen3-Omni checkpoint"):
+        Talker.from_pretrained(tmp_path)
 
 
 def test_a_stage_of_a_whole_checkpoint_holds_only_its_weights_in_its_own_dtype(checkpoint, speaker, hello):

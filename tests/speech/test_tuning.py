@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from peft import get_peft_model
 
 import omniweave as ow
@@ -91,6 +92,15 @@ def test_mixed_precision_follows_the_same_gradient(model, processor, rows, expec
     batch, _ = one_batch(processor, rows)
     with torch.autocast("cpu", torch.bfloat16):
         loss = model.train()(**batch).loss
+    loss.backward()
+    assert_same_direction(gradients(model), expected("both")[1])
+
+
+@pytest.mark.gpu
+def test_a_pack_on_cuda_follows_the_same_gradient(model, processor, rows, expected):
+    batch = send_to_device(one_batch(processor, rows)[0], "cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model.cuda().train()(**batch).loss
     loss.backward()
     assert_same_direction(gradients(model), expected("both")[1])
 

@@ -18,6 +18,13 @@ from omniweave.modeling.qwen3_omni.speech.sampling import Dice
 from omniweave.modeling.qwen3_omni.speech.stream import evaluating, split_arguments
 from omniweave.modeling.qwen3_omni.speech.thinker import ThinkerStates, Thinking
 from omniweave.modeling.qwen3_omni.speech.voices import voice_ids
+from omniweave.processing.rendering import HUB_OPTIONS
+
+
+def _check_model_type(path: Any, options: dict[str, Any]) -> None:
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+    if Qwen3OmniMoeConfig.get_config_dict(path, **hub)[0].get("model_type") != Qwen3OmniMoeConfig.model_type:
+        raise SetupError(f"{path} is not a Qwen3-Omni checkpoint; an adapter must be merged first")
 
 
 class _Part(upstream.Qwen3OmniMoePreTrainedModel):
@@ -40,6 +47,7 @@ class _Part(upstream.Qwen3OmniMoePreTrainedModel):
 
     @classmethod
     def load(cls, path: Any, stage: str, **kwargs: Any) -> Any:
+        _check_model_type(path, kwargs)
         part, info = cls.from_pretrained(path, stage, output_loading_info=True, **kwargs)
         if missing := sorted(info["missing_keys"]):
             raise SetupError(f"{path} lacks {len(missing)} of the {stage}'s weights: {', '.join(missing[:5])}")
@@ -59,6 +67,7 @@ class Thinker:
 
     @classmethod
     def from_pretrained(cls, path: Any, **kwargs: Any) -> "Thinker":
+        _check_model_type(path, kwargs)
         return cls(Qwen3OmniForConditionalGeneration.from_pretrained(path, enable_audio_output=False, **kwargs))
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from omniweave.modeling.experts import factored_adapters
 from omniweave.modeling.linear import LowRankMap, _as_map
 from omniweave.modeling.qwen3_omni.speech.devices import is_watched
 
-_BYTES_A_THREAD = 2**18
+_BYTES_A_THREAD = 2**21  # with less, threads gain little, and on a busy machine they wait for each other
 
 
 class NotPlain(Exception):
@@ -43,11 +43,11 @@ class Linear:
             ups = [each.weight[:, :0] if each.up is None else each.up for each in self.maps]
             factors = (torch.cat(downs), torch.block_diag(*ups)) if any(map(len, downs)) else ()
             self.maps = [LowRankMap(columns.T, *factors)]
-            if columns.is_cpu:
-                # A bag is one thread's work. Narrow types stay in one, so that their sum is rounded once.
-                bags = min(torch.get_num_threads(), columns.nbytes // _BYTES_A_THREAD) if columns.itemsize > 2 else 1
+            # A bag is one thread's work. A narrow type must stay in one, so that its sum is rounded once.
+            bags = max(1, min(torch.get_num_threads(), columns.nbytes // _BYTES_A_THREAD))
+            if columns.is_cpu and (bags == 1 or columns.dtype == torch.float32):
                 indices = torch.arange(len(columns))
-                self.columns = columns, indices, indices[:: -(-len(columns) // max(1, bags))].contiguous()
+                self.columns = columns, indices, indices[:: -(-len(columns) // bags)].contiguous()
 
     def __call__(self, rows: Tensor) -> Tensor:
         outputs = []
