@@ -1,6 +1,5 @@
 """Qwen3-Omni's processor: the stock one, with Qwen's own video defaults and no dependence on batch mates."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,18 +10,18 @@ from transformers.image_utils import make_flat_list_of_images
 from transformers.video_utils import make_batched_videos
 
 from omniweave.errors import SetupError
+from omniweave.processing.call_inputs import ReadsMediaFiles, video_files
 from omniweave.processing.conversation import Conversation, Media, Source, Speech
-from omniweave.processing.media import audio_header, decode_audio, image_size, to_rgb, video_header
+from omniweave.processing.media import audio_header, image_size, to_rgb, video_header
 from omniweave.processing.patches import Patches, PatchFormat
 from omniweave.processing.qwen3_omni.codec import count_frames
 from omniweave.processing.qwen3_omni.mel import MelFrames, audio_tokens, mel_frames
 from omniweave.processing.qwen3_omni.positions import frame_times, mrope_positions
 from omniweave.processing.rendering import ANSWER, BREAK, JOIN, MEDIA, OmniProcessor
 from omniweave.processing.sample import Placement
-from omniweave.processing.sources import SourceResolver
 
 
-class Qwen3OmniProcessor(OmniProcessor, Qwen3OmniMoeProcessor):
+class Qwen3OmniProcessor(ReadsMediaFiles, OmniProcessor, Qwen3OmniMoeProcessor):
     """
     Args:
         video_fps: frames sampled per second of video.
@@ -168,16 +167,10 @@ class Qwen3OmniProcessor(OmniProcessor, Qwen3OmniMoeProcessor):
             loaded = make_flat_list_of_images(self.image_processor.fetch_images(images))
             images = [to_rgb(image) if hasattr(image, "getexif") else image for image in loaded]
         if audio is not None:
-            is_batch = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], float))
-            audio = [self._decoded_audio(clip) for clip in (audio if is_batch else [audio])]
-        if files := _video_files(videos):
+            audio = self._decoded_clips(audio)
+        if files := video_files(videos):
             videos, audio, kwargs = self._decoded_videos(files, audio, kwargs)
         return super().__call__(text=text, images=images, videos=videos, audio=audio, **kwargs)
-
-    def _decoded_audio(self, clip: Any) -> Any:
-        if not isinstance(clip, str | bytes | os.PathLike | dict):
-            return clip
-        return decode_audio(SourceResolver(os.getcwd()).resolve(clip, "audio"), self.feature_extractor.sampling_rate)
 
     def _decoded_videos(self, files: list[Source], audio: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
         """Sample and resize video files, and put the soundtracks that were asked for among the audio."""
@@ -204,24 +197,9 @@ class Qwen3OmniProcessor(OmniProcessor, Qwen3OmniMoeProcessor):
         options |= {"do_sample_frames": False, "do_resize": "size" in options | kwargs, "video_metadata": rates}
         return [item.load_frames() for item, _ in plans], audio, kwargs | {"videos_kwargs": options}
 
-    def _multimodal_inputs_from_conversations(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
-        """The stock method would need librosa or torchcodec to read audio files."""
-
-        def decoded(part: dict[str, Any]) -> dict[str, Any]:
-            clip = next((part[key] for key in ("audio", "url", "path") if part.get(key) is not None), None)
-            return {"type": "audio", "audio": self._decoded_audio(clip)} if part["type"] == "audio" else part
-
-        conversations = [
-            [{"content": [*map(decoded, turn["content"])]} for turn in turns if isinstance(turn.get("content"), list)]
-            for turns in conversations
-        ]
-        return super()._multimodal_inputs_from_conversations(conversations, *args, **kwargs)
-
     def _process_audio(self, audio: Any, **kwargs: Any) -> tuple[dict[str, Any], list[str]]:
         """Clip by clip: in a padded batch the stock processor's mels and token counts depend on the other clips."""
-        rate = self.feature_extractor.sampling_rate
-        if kwargs.get("sampling_rate", rate) != rate:
-            raise SetupError(f'audio arrays must be at {rate} Hz, or given as {{"array": ..., "sampling_rate": ...}}')
+        self._check_sampling_rate(kwargs)
         clips = [mel_frames(np.asarray(clip, np.float32), self.feature_extractor) for clip in audio]
         counts = [audio_tokens(len(clip)) for clip in clips]
         return _padded_mels(clips) | {"num_audio_tokens": counts}, [self.audio_token * count for count in counts]
@@ -240,12 +218,3 @@ def _padded_mels(clips: Sequence[torch.Tensor]) -> dict[str, Any]:
     lengths = torch.tensor([len(clip) for clip in clips])
     mask = torch.arange(features.shape[2]) < lengths[:, None]
     return {"input_features": features, "feature_attention_mask": mask.int()}
-
-
-def _video_files(videos: Any) -> list[Source]:
-    """The videos as sources if all of them are files, and otherwise nothing."""
-    nested = videos if isinstance(videos, list | tuple) else [videos]
-    flat = [video for entry in nested for video in (entry if isinstance(entry, list | tuple) else [entry])]
-    if not all(isinstance(video, str | bytes | os.PathLike) for video in flat):
-        return []
-    return [SourceResolver(os.getcwd()).resolve(video, "video") for video in flat]
