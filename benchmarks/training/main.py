@@ -19,7 +19,7 @@ import omniweave as ow
 from benchmarks import measuring
 from benchmarks.standins import MODELS
 from benchmarks.training import report
-from benchmarks.training.runner import Cell, Job, config_of, quieten, run_cells, skeleton
+from benchmarks.training.runner import Cell, Job, config_of, quieten, run_cells, run_swift_cells, skeleton
 from benchmarks.training.setups import SETUPS
 from benchmarks.workloads import NEEDS, WORKLOADS, write_workload
 from omniweave.modeling.batch import build_batch
@@ -43,6 +43,7 @@ def parse_arguments():
     parser.add_argument(
         "--mkl", action="store_true", help="keep our products off oneDNN, as on a CPU that is not AMD's"
     )
+    parser.add_argument("--swift", metavar="PYTHON", help="race ms-swift too, from the environment of this Python")
     parser.add_argument("--json", type=Path, help="save every measurement here")
     parser.add_argument("--plot", help="save a picture here")
     return parser.parse_args()
@@ -66,7 +67,8 @@ def prepare(folder, name, workload, options, seed):
     scale = 4 if options.device == "cuda" else 1
     max_length = 2048 * scale * (2 if workload == "long" else 1)
     # Repeated images make a pack of questions about a third of the work.
-    packs = 1 if seed < 0 or workload == "long" else options.packs * (3 if workload == "questions" else 1)
+    # Only from the second step on does a long sample's memory stand on top of the optimizer's.
+    packs = 1 if seed < 0 else {"long": 2, "questions": 3 * options.packs}.get(workload, options.packs)
     (folder := Path(folder, f"{name}-{workload}-{seed}")).mkdir()
     data = write_workload(folder, workload, processor, max_length, packs, scale, abs(seed) + 1000 * (seed < 0))
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
@@ -102,24 +104,29 @@ def plan_cells(folder, options, context):
         yield cell, {"layers": layers, "tokens": job.epochs * sum(job.lengths), "flops": flops, "runs": {}}
 
 
-def race(setup, cells, results, context, mkl):
+def race(setup, cells, results, context, options):
     best = {name: report.fastest(cell, ours=False) for name, cell in results.items()}
     paces = {
         name: results[name]["runs"][rival]["times"] for name, rival in best.items() if rival and setup != "omniweave"
     }
     # One long sample is the same batch however it is batched.
     cells = [cell for cell in cells if cell.workload != "long" or setup in ("omniweave", "single")]
+    if setup == "ms-swift":
+        yield from in_a_process(
+            context, results, run_swift_cells, options.swift, [cell for cell in cells if cell.model == "qwen3_omni"]
+        )
+        return
     # Stock Mamba layers carry their state from one packed sample into the next.
     cells = [cell for cell in cells if (cell.model, setup) != ("nemotron_omni", "packed")]
-    yield from in_a_process(context, results, setup, cells, paces, mkl, False)
+    yield from in_a_process(context, results, run_cells, setup, cells, paces, options.mkl, False)
     # Memory is compared in a new process, where no earlier cell has fragmented the heap.
     for cell in cells:
         if cell.workload == "long" and setup + "+checkpointing" not in results[cell.name]["runs"]:
-            yield from in_a_process(context, results, setup, [cell], {}, mkl, True)
+            yield from in_a_process(context, results, run_cells, setup, [cell], {}, options.mkl, True)
 
 
-def in_a_process(context, results, setup, *arguments):
-    process = context.Process(target=run_cells, args=(setup, *arguments, reports := context.Queue()))
+def in_a_process(context, results, target, setup, *arguments):
+    process = context.Process(target=target, args=(setup, *arguments, reports := context.Queue()))
     process.start()
     while process.is_alive() or not reports.empty():
         try:
@@ -151,8 +158,8 @@ def main():
         torch.cuda.empty_cache()
         cells = {cell.name: entry for cell, entry in planned}
         results = {"hardware": hardware(options.device), "torch": torch.__version__, "peak_flops": peak, "cells": cells}
-        for setup in options.setups:
-            for line in race(setup, [cell for cell, _ in planned], cells, context, options.mkl):
+        for setup in options.setups + ["ms-swift"] * bool(options.swift):
+            for line in race(setup, [cell for cell, _ in planned], cells, context, options):
                 print(line, file=sys.stderr, flush=True)
                 if options.json:
                     options.json.write_text(json.dumps(results))
@@ -163,5 +170,7 @@ def main():
         report.plot([results], options.plot)
     gap, allowed = max(map(report.loss_gap, cells.values())), 1e-2 if options.device == "cuda" else 1e-4
     print(f"\nThe losses of all set-ups agree within {gap:.1e}.")
+    if gaps := [cell["runs"]["ms-swift"]["first_loss_gap"] for cell in cells.values() if "ms-swift" in cell["runs"]]:
+        print(f"ms-swift decodes and resizes media in its own way; its first loss is within {max(gaps):.1e} of ours.")
     if gap > allowed:
         sys.exit(f"That is more than the {allowed:.0e} allowed.")

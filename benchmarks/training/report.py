@@ -39,7 +39,8 @@ def table(results):
             speeds.append(f"{cell['tokens'] / run['seconds']:,.0f} {setup.removeprefix('omniweave')}".strip())
             shares.append(f"{cell['flops'][side] / run['seconds'] / results['peak_flops']:.0%}")
             lean = cell["runs"].get(setup.partition("+")[0] + "+checkpointing", run)
-            memories.append(f"{lean.get('memory', run['memory']) / 1e9:.2f}")
+            memory = lean.get("memory", run.get("memory"))
+            memories.append("-" if memory is None else f"{memory / 1e9:.2f}")
         gain = f"**{ratio(cell):.2f}**" if ratio(cell) else "-"
         lines.append([*name.split(), *speeds, gain, " / ".join(shares), " / ".join(memories)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

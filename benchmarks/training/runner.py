@@ -18,6 +18,7 @@ import omniweave as ow
 from benchmarks.measuring import PeakMemory, now
 from benchmarks.standins import build_model, config_and_processor, randomise
 from benchmarks.training.setups import SETUPS, TooSlow
+from benchmarks.training.swift import run_swift
 from omniweave.modeling import kernels
 from omniweave.training.lora import freeze_towers
 
@@ -77,14 +78,16 @@ def skeleton(config):
         return ow.AutoOmniModel.from_config(copy.deepcopy(config))
 
 
+def _weights_dtype(device, tuning):
+    """As `omniweave train` chooses."""
+    return torch.bfloat16 if device == "cuda" and tuning != "full" else torch.float32
+
+
 @functools.lru_cache(1)
 def _tunable(name, tuning, layers, checkpoint, stock, device):
     config, processor = config_of(name, device, layers, checkpoint)
     ours = skeleton(config)
-    # As `omniweave train` chooses: bfloat16 weights under LoRA on a GPU, and otherwise float32.
-    model = build_model(
-        config, stock, device, torch.bfloat16 if device == "cuda" and tuning != "full" else torch.float32
-    )
+    model = build_model(config, stock, device, _weights_dtype(device, tuning))
     if tuning != "full":
         with torch.device(device):
             return get_peft_model(model, ow.lora_config(ours, experts=tuning == "experts")), processor
@@ -157,3 +160,12 @@ def run_cells(setup, cells, paces, mkl, always_checkpoint, report):
             report.put((cell.name, setup + "+checkpointing" * checkpointing, result))
             if "out_of_memory" not in result:
                 break
+
+
+def run_swift_cells(python, cells, report):
+    quieten()
+    for cell in cells:
+        config, processor = config_of(cell.model, cell.job.device, cell.layers, cell.checkpoint)
+        model = build_model(config, False, cell.job.device, _weights_dtype(cell.job.device, cell.tuning))
+        lora = None if cell.tuning == "full" else ow.lora_config(model, experts=cell.tuning == "experts")
+        report.put((cell.name, "ms-swift", run_swift(python, model, processor, lora, cell)))

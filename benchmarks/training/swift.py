@@ -60,7 +60,7 @@ def run_swift(python, model, processor, lora, cell):
         if process.returncode:
             sys.exit(f"ms-swift failed:\n{process.stderr[-3000:]}")
         run = json.loads(result.read_text())
-    ours = model(**processor.encode(rows[:per_step], add_generation_prompt=False).to(model.device)).loss.item()
+    ours = model.train().requires_grad_(False)(**processor.encode(rows[:per_step], False).to(model.device)).loss.item()
     return run | {"first_loss_gap": abs(run["first_loss"] / ours - 1)}
 
 
@@ -72,9 +72,8 @@ def _train(settings):
         def train(self, trainer):
             start = time.perf_counter()
             trainer.train()
-            trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
             first_loss = trainer.state.log_history[0]["loss"]
-            return {"seconds": time.perf_counter() - start, "first_loss": first_loss, "trained": trained}
+            return {"seconds": time.perf_counter() - start, "first_loss": first_loss}
 
     plain = {"model_type": "qwen3_omni_moe", "per_device_train_batch_size": 1, "gradient_checkpointing": False}
     plain |= {"vit_gradient_checkpointing": False, "dataset_shuffle": False, "train_dataloader_shuffle": False}

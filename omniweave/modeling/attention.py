@@ -30,7 +30,7 @@ class _Attention(torch.autograd.Function):
         shard: Shard | None,
         kept: list[Any],
     ) -> Tensor:
-        kernel = kernel_for(q.device, q.dtype, q.shape[-1])
+        kernel = kernel_for(q.device, q.dtype, q.shape[-1], segments.causal)
         if not kept:
             keys, values = _keys_and_values(k, v, segments, shard)
             kept += kernel.forward(q, keys, values, segments, scale)

@@ -17,6 +17,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
+from omniweave.modeling.blockwise_attention import CausalBlocks
+from omniweave.modeling.kernels import prefers_onednn
+
 _aten = torch.ops.aten
 
 
@@ -126,6 +129,23 @@ class _CpuKernel(Kernel):
         return grad_q, grad_k, grad_v
 
 
+class _BlockwiseKernel(Kernel):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, ...]:
+        out = q.new_empty(q.shape)
+        for queries, keys in segments.spans():
+            out[queries] = CausalBlocks(q[queries], k[keys], v[keys], scale).forward()
+        return (out,)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, segments: Segments, scale: float
+    ) -> tuple[Tensor, ...]:
+        grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        for queries, keys in segments.spans():
+            blocks = CausalBlocks(q[queries], k[keys], v[keys], scale)
+            grad_q[queries], grad_k[keys], grad_v[keys] = blocks.backward(grad[queries])
+        return grad_q, grad_k, grad_v
+
+
 class _TorchVarlenKernel(Kernel):
     """The operators behind `torch.nn.attention.varlen`, which take grouped heads in every supported torch."""
 
@@ -165,9 +185,10 @@ class _FlashAttnKernel(Kernel):
 
 
 @functools.cache
-def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool) -> Kernel:
     if device.type == "cpu":
-        return _CpuKernel()
+        # With no keys to skip, or with narrow heads, torch's kernel is as fast.
+        return _BlockwiseKernel() if causal and head_size >= 64 and prefers_onednn(device, dtype) else _CpuKernel()
     is_half = dtype in (torch.bfloat16, torch.float16)
     if device.type == "cuda" and is_half and head_size % 8 == 0 and torch.cuda.get_device_capability(device)[0] >= 8:
         return _FlashAttnKernel() if importlib.util.find_spec("flash_attn_2_cuda") else _TorchVarlenKernel()

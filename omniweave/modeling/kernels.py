@@ -12,6 +12,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _COMPILE_FROM_ROWS = 512  # below this a kernel launch costs more than fusing saves, and generation never compiles
+# oneDNN takes a millisecond to build the kernel for a new shape. Fewer multiply-adds than this do not repay that.
+LONG_PRODUCT = 2**28
 
 
 def _should_compile(rows: Any) -> bool:
@@ -46,18 +48,23 @@ def _onednn_wins() -> bool:
     return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and _onednn_wins() and bool(torch.backends.mkldnn.enabled)
+
+
+def onednn_times(rows: Tensor, weight: Tensor) -> Tensor:
+    """The operator that `torch.compile` lowers to; eager torch has no public way to it."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def times(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, outside autograd."""
     count = len(rows)
-    is_large = count >= 16 and min(weight.shape) >= 128
-    if not (
-        is_large and rows.is_cpu and rows.dtype == torch.float32 and _onednn_wins() and torch.backends.mkldnn.enabled
-    ):
+    if count < 16 or min(weight.shape) < 128 or not prefers_onednn(rows.device, rows.dtype):
         return rows @ weight.T
-    # oneDNN takes a millisecond to build the kernel for each new shape, so small row counts are rounded up.
-    padding = -count % max(8, 1 << count.bit_length() - 5) if count < 1024 else 0
-    rows = torch.cat([rows, rows[:padding]]) if padding else rows
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")[:count]
+    is_short = count * weight.numel() < LONG_PRODUCT
+    padding = -count % max(8, 1 << count.bit_length() - 5) if is_short else 0
+    return onednn_times(torch.cat([rows, rows[:padding]]) if padding else rows, weight)[:count]
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:

@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from omniweave.modeling.kernels import compute_dtype, deferred, is_bare, times
+from omniweave.modeling.kernels import LONG_PRODUCT, compute_dtype, deferred, is_bare, times
 
 
 class Products:
@@ -22,7 +22,7 @@ class Products:
     def outer(self, grad: Tensor, rows: Tensor) -> Tensor:
         """The gradient of `times` with respect to its weight."""
         # The row count is the inner size here, and only a long product repays a kernel built for it.
-        return times(grad.T, rows.T) if len(rows) >= 1024 else grad.T @ rows
+        return times(grad.T, rows.T) if grad.numel() * rows.shape[1] >= LONG_PRODUCT else grad.T @ rows
 
 
 class LowRankMap(NamedTuple):

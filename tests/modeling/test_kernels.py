@@ -1,5 +1,7 @@
 """Each hand-written pass against autograd, on odd shapes."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import omniweave as ow
 from omniweave.modeling import attention_kernels, experts, kernels, loss
 from omniweave.modeling.attention import attention
-from omniweave.modeling.attention_kernels import Kernel, Segments
+from omniweave.modeling.attention_kernels import Segments
 from omniweave.modeling.experts import mixture
 from omniweave.modeling.linear import LowRankMap, apply_map
 from tests.helpers import one_batch
@@ -23,7 +25,9 @@ def randoms(*shapes):
 
 
 @pytest.mark.parametrize("rows", [1, 37, 1031])
-def test_a_low_rank_linear_map(rows):
+def test_a_low_rank_linear_map(rows, monkeypatch):
+    for module in ("kernels", "linear"):
+        monkeypatch.setattr(f"omniweave.modeling.{module}.LONG_PRODUCT", 10**7)
     inputs = randoms((rows, 131), (150, 131), (3, 131), (150, 3), (150,))
     expected = results(lambda x, weight, down, up, bias: F.linear(x, weight + up @ down, bias), *inputs)
     assert_same_tensors(results(lambda x, *rest: apply_map(LowRankMap(*rest[:3]), x, rest[3]), *inputs), expected, 1e-5)
@@ -48,12 +52,14 @@ def test_experts_with_low_rank_updates(tokens):
     assert_same_tensors(results(lean, *inputs), results(plain, *inputs), 1e-5)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("portable", [False, True])
-def test_attention_over_segments(causal, portable, monkeypatch):
-    if portable:
-        monkeypatch.setattr("omniweave.modeling.attention.kernel_for", lambda *_: Kernel())
-    queries, keys = np.array([3, 1, 17]), np.array([3, 9, 40])
+@pytest.mark.parametrize(
+    ("kernel", "causal"), [*itertools.product(["Kernel", "_CpuKernel"], [False, True]), ("_BlockwiseKernel", True)]
+)
+def test_attention_over_segments(kernel, causal, monkeypatch):
+    if kernel == "_BlockwiseKernel" and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr("omniweave.modeling.attention.kernel_for", lambda *_: getattr(attention_kernels, kernel)())
+    queries, keys = np.array([3, 1, 17, 128, 301]), np.array([3, 9, 40, 128, 366])
     segments = Segments(np.r_[0, queries.cumsum()], np.r_[0, keys.cumsum()], causal)
     blocks = [torch.ones(q, k).tril(k - q if causal else k) for q, k in zip(queries, keys, strict=True)]
 
@@ -62,7 +68,7 @@ def test_attention_over_segments(causal, portable, monkeypatch):
         weights = scores.masked_fill(torch.block_diag(*blocks) == 0, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)).flatten(1)
 
-    inputs = randoms((21, 6, 10), (52, 2, 10), (52, 2, 10))
+    inputs = randoms((450, 6, 10), (546, 2, 10), (546, 2, 10))
     assert_same_tensors(results(lambda *each: attention(*each, segments, 2.5), *inputs), results(plain, *inputs), 1e-5)
 
 
@@ -92,7 +98,7 @@ def test_expert_lora_builds_nothing_as_large_as_the_experts(model, processor, ro
 
 
 def test_a_checkpoint_replays_a_layer_without_its_attention(model, processor, rows, monkeypatch):
-    calls, kernel = [], attention_kernels.kernel_for(torch.device("cpu"), torch.float32, 16)
+    calls, kernel = [], attention_kernels.kernel_for(torch.device("cpu"), torch.float32, 16, True)
     forward = type(kernel).forward
     monkeypatch.setattr(type(kernel), "forward", lambda *args: calls.append(1) or forward(*args))
     model.train().activation_checkpointing_enable()
