@@ -59,8 +59,8 @@ def _weights(module):
 def decoder_flops(model, layout, passes):
     """`passes` is 2 with frozen weights, and 3 when they need gradients too. Recomputation does not count."""
     config, layers = model.decoder.config, model.decoder.layers
-    experts = sum(each.numel() for name, each in layers.named_parameters() if ".experts." in name and each.ndim == 3)
-    active = _weights(layers) - (experts and experts * (1 - config.num_experts_per_tok / config.num_local_experts))
+    stacks = [each for name, each in layers.named_parameters() if ".experts." in name and each.ndim == 3]
+    active = _weights(layers) - sum(each[0].numel() * (len(each) - config.num_experts_per_tok) for each in stacks)
     queries, keys = np.diff(layout.segments.query_bounds), np.diff(layout.segments.key_bounds)
     kinds = getattr(config, "layers_block_type", ["full_attention"] * len(layers))
     pairs = (queries * (keys - queries / 2)).sum()

@@ -3,7 +3,7 @@
 import os
 import sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Importing registers the models, which takes seconds. The command line does it only once it has work to do.
 _IS_COMMAND_LINE = os.path.basename(sys.argv[0]) == "omniweave" or (

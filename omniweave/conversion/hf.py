@@ -11,7 +11,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.files import json_at, progress, to_json, write_files
 from omniweave.conversion.lazy import Lazy, concatenated
-from omniweave.conversion.safetensors_files import in_files, read_safetensors, total_bytes, write_safetensors
+from omniweave.conversion.safetensors_files import as_files, read_safetensors, total_bytes, write_safetensors
 from omniweave.conversion.table import Table
 from omniweave.errors import SetupError
 from omniweave.modeling.weights import parts_by_name
@@ -52,7 +52,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Lazy], bar: Any) -> None:
         return
     folder.mkdir(exist_ok=True)
     tensors = {name: concatenated([tensors[part] for part in own]) for name, own in parts_by_name(tensors).items()}
-    shards = in_files(tensors)
+    shards = as_files(tensors)
     if len(shards) == 1:
         return write_safetensors(folder / SAFE_WEIGHTS_NAME, tensors, bar)
     weight_map: dict[str, str] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from omniweave.conversion.lazy import Lazy, stored
 from omniweave.errors import SetupError
+from omniweave.modeling.weights import in_files
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -57,16 +58,8 @@ def _header(path: Path) -> tuple[int, dict[str, Any]]:
     return _LENGTH.size + length, header
 
 
-def in_files(tensors: Mapping[str, Lazy]) -> list[dict[str, Lazy]]:
-    files: list[dict[str, Lazy]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if files[-1] and size + tensor.nbytes > _FILE_BYTES:
-            files.append({})
-            size = 0
-        files[-1][name] = tensor
-        size += tensor.nbytes
-    return files
+def as_files(tensors: Mapping[str, Lazy]) -> list[dict[str, Lazy]]:
+    return in_files(tensors, _FILE_BYTES)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Lazy], bar: Any) -> None:

@@ -13,7 +13,7 @@ from omniweave.conversion.checkpoint import Checkpoint
 from omniweave.conversion.files import BESIDE, progress, write_files
 from omniweave.conversion.lazy import Lazy, held
 from omniweave.conversion.pieces import Piece, pack, size_along, some_of, unpack
-from omniweave.conversion.safetensors_files import in_files, read_safetensors, total_bytes, write_safetensors
+from omniweave.conversion.safetensors_files import as_files, read_safetensors, total_bytes, write_safetensors
 from omniweave.conversion.table import Entry, Table
 from omniweave.errors import SetupError
 
@@ -130,7 +130,7 @@ def write(folder: Path, checkpoint: Checkpoint, tp_size: int) -> None:
     homeless |= {name: tensors[name] for name in (*table.tied, *defaults) if name in tensors}
     with progress(folder, total_bytes(*ranks, homeless)) as bar:
         for rank, state in enumerate(ranks):
-            for part, shard in enumerate(in_files(state)):
+            for part, shard in enumerate(as_files(state)):
                 write_safetensors(folder / f"model-rank-{rank}-part-{part}.safetensors", shard, bar)
         hf.write_tensors(folder / BESIDE, homeless, bar)
     write_files(folder, checkpoint.files)

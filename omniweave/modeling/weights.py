@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,17 +46,22 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def in_files(tensors: Mapping[str, Any], file_bytes: int) -> list[dict[str, Any]]:
+    """Consecutive runs of tensors, each within `file_bytes` unless it is a single larger one."""
+    files: list[dict[str, Any]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if files[-1] and size + tensor.nbytes > file_bytes:
+            files.append({})
+            size = 0
+        files[-1][name] = tensor
+        size += tensor.nbytes
+    return files
+
+
 def save_sharded_weights(state: Mapping[str, Tensor], views: PublishedViews, folder: Path, writes: bool) -> None:
     """All ranks gather one tensor at a time, and the one that `writes` holds no more than a file's worth."""
-    files: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in state.items():
-        if size + tensor.nbytes > _SHARD_BYTES and files[-1]:
-            files.append([])
-            size = 0
-        files[-1].append(name)
-        size += tensor.nbytes
-
+    files = in_files(state, _SHARD_BYTES)
     weight_map: dict[str, str] = {}
     waiting: dict[str, Tensor] = {}
     on_disk = parts_by_name(itertools.chain(*_published_names(state, views).values()))

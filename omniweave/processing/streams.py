@@ -37,7 +37,7 @@ class ConversationStream:
         parts = self._file_parts(reader, readers, seed) if self.files else [self._row_part(reader, readers, seed)]
         for number, (rows, folder, first, stride) in enumerate(parts[start[0] :], start[0]):
             resolver, behind = SourceResolver(folder, self.fetch), start[1] if number == start[0] else 0
-            own = itertools.islice(rows(), first + behind * stride, None, stride)
+            own = itertools.islice(_until_damaged(rows()), first + behind * stride, None, stride)
             for count, (origin, row) in enumerate(own, behind + 1):
                 yield (number, count), origin, parse_row(row, resolver)
 
@@ -63,3 +63,11 @@ class ConversationStream:
             rows.set_epoch(0 if seed is None else seed[1])
         numbered = ((name.format(number), drop_nulls(row)) for number, row in enumerate(rows, 1))
         return lambda: numbered, os.getcwd(), reader, readers
+
+
+def _until_damaged(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A stream finds a damaged file only in mid-run, so that counts as a bad row and can be skipped."""
+    try:
+        yield from rows
+    except DataError as error:
+        yield "the rest of a file", error

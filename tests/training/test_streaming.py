@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import json
 
@@ -84,6 +85,15 @@ def test_resume_is_exact_in_a_later_pass_and_with_other_workers(checkpoint, proc
 
     train("broken", [StopAt(8)], workers=2)
     assert_same_tensors(train("broken", resume=True), train("unbroken"), tolerance=0)
+
+
+def test_a_damaged_file_is_named_or_skipped(qwen_processor, tmp_path):
+    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(b"x" * 99)[:-9])
+    stream = ow.load_conversations([tmp_path / "cut.jsonl.gz", *write_files(tmp_path, [3])], streaming=True)
+    with pytest.raises(ow.DataError, match=r"cut\.jsonl\.gz: cannot be read"):
+        list(ow.PackingCallback(qwen_processor).pack(stream))
+    packs = ow.PackingCallback(qwen_processor, skip_bad_rows=True).pack(stream)
+    assert ([sorted(numbers(slot.content)) for slot in packs], packs.skipped) == ([[0, 1, 2]], 1)
 
 
 def test_bad_rows_are_named_or_skipped(qwen_processor, tmp_path):
