@@ -129,5 +129,5 @@ def _stock(style, model, processor, job, on_step):
 
 
 SETUPS = {"omniweave": omniweave} | {
-    style: functools.partial(_stock, style) for style in ("single", "padded", "packed")
+    style: functools.partial(_stock, style) for style in ("padded", "single", "packed")
 }

@@ -133,7 +133,7 @@ class _BlockwiseKernel(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, ...]:
         out = q.new_empty(q.shape)
         for queries, keys in segments.spans():
-            out[queries] = CausalBlocks(q[queries], k[keys], v[keys], scale).forward()
+            CausalBlocks(q[queries], k[keys], v[keys], scale).forward(out[queries])
         return (out,)
 
     def backward(
@@ -142,7 +142,7 @@ class _BlockwiseKernel(Kernel):
         grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         for queries, keys in segments.spans():
             blocks = CausalBlocks(q[queries], k[keys], v[keys], scale)
-            grad_q[queries], grad_k[keys], grad_v[keys] = blocks.backward(grad[queries])
+            grad_k[keys], grad_v[keys] = blocks.backward(grad[queries], grad_q[queries])
         return grad_q, grad_k, grad_v
 
 

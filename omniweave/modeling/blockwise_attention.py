@@ -1,10 +1,11 @@
 """Causal attention as plain products, a block of queries at a time, for processors on which oneDNN is faster.
 
 torch's own CPU kernel multiplies with MKL, and skips no masked keys within 512 of the diagonal. Sizes are rounded up,
-since oneDNN builds a kernel for each shape. Tensors are one segment's (rows, heads, size).
+since oneDNN builds and keeps a kernel of half a megabyte for each shape. Tensors are one segment's (rows, heads, size).
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,59 +13,68 @@ from torch.nn import functional as F
 
 from omniweave.modeling.kernels import onednn_times
 
-_QUERY_STEP, _KEY_STEP = 32, 64
-_MOST_QUERIES, _MOST_SCORES = 128, 2**22
+_BLOCK_SIZES = 128, 64, 32
+_MOST_SCORES = 2**21
 
 
-def _by_key_head(rows: Tensor, key_heads: int, length: int) -> Tensor:
-    """(key heads, length x heads per key head, size): the queries that share keys are rows of one product."""
-    padded = F.pad(rows, (0, 0, 0, 0, 0, length - len(rows)))
-    return padded.unflatten(1, (key_heads, -1)).transpose(0, 1).reshape(key_heads, -1, rows.shape[2]).contiguous()
+def _rounded_keys(count: int) -> int:
+    """One of four sizes between two powers of two."""
+    return count + -count % max(64, 1 << max(0, count.bit_length() - 3))
+
+
+class _Block(NamedTuple):
+    """Some queries' heads that share one head of keys. They are the rows of one product."""
+
+    queries: slice
+    heads: slice
+    size: int
+    key_head: int
+    keys: slice
+
+    def take(self, rows: Tensor) -> Tensor:
+        own = rows[self.queries, self.heads]
+        return F.pad(own, (0, 0, 0, 0, 0, self.size - len(own))).flatten(0, 1)
+
+    def put(self, rows: Tensor, values: Tensor) -> None:
+        own = rows[self.queries, self.heads]
+        own.copy_(values.unflatten(0, (self.size, -1))[: len(own)])
 
 
 class CausalBlocks:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
-        self.shape, self.key_count, self.scale = q.shape, len(k), scale
-        self.key_heads, self.group = k.shape[1], q.shape[1] // k.shape[1]
-        self.length = len(q) + -len(q) % _QUERY_STEP
-        self.earlier = len(k) - len(q)
-        self.q = _by_key_head(q * scale, self.key_heads, self.length)
-        self.k, self.v = (_by_key_head(each, self.key_heads, self._keys_for(self.length)) for each in (k, v))
+        self.q, self.key_count, self.scale = q, len(k), scale
+        group = q.shape[1] // k.shape[1]
+        fitting = (size for size in _BLOCK_SIZES if 3 * size <= len(q) and size * group * len(k) <= _MOST_SCORES)
+        self.size, self.earlier = next(fitting, _BLOCK_SIZES[-1]), len(k) - len(q)
+        padding = _rounded_keys(len(k) + -len(q) % self.size) - len(k)
+        self.k, self.v = (F.pad(each.transpose(0, 1), (0, 0, 0, padding)).contiguous() for each in (k * scale, v))
 
-    def _keys_for(self, queries: int) -> int:
-        return self.earlier + queries + -(self.earlier + queries) % _KEY_STEP
+    def _weights(self) -> Iterator[tuple[_Block, Tensor, Tensor]]:
+        """Each block with its queries and its attention weights."""
+        size, group = self.size, self.q.shape[1] // len(self.k)
+        future = self.q.new_full((size, size), -torch.inf).triu_(1)[:, None]
+        # The largest block comes first, so that each fits in the memory that the last one freed.
+        for start in reversed(range(0, len(self.q), size)):
+            first, keys = self.earlier + start, slice(_rounded_keys(self.earlier + start + size))
+            for head in range(len(self.k)):
+                block = _Block(slice(start, start + size), slice(head * group, (head + 1) * group), size, head, keys)
+                scores = onednn_times(queries := block.take(self.q), self.k[head, keys])
+                scores.view(size, group, -1)[:, :, first : first + size] += future
+                scores[:, first + size :] = -torch.inf
+                yield block, queries, torch.softmax(scores, -1, out=scores)
 
-    def _weights(self) -> Iterator[tuple[int, slice, slice, Tensor]]:
-        """A key head, a block's rows, the keys that it can see, and its attention weights."""
-        fitting = _MOST_SCORES // (self.group * self.key_count) // _QUERY_STEP * _QUERY_STEP
-        size = min(_MOST_QUERIES, max(_QUERY_STEP, fitting))
-        future = self.q.new_full((size, size + _KEY_STEP), -torch.inf).triu_(1)[:, None]
-        for head in range(self.key_heads):
-            for start in range(0, self.length, size):
-                stop = min(start + size, self.length)
-                rows, keys = slice(start * self.group, stop * self.group), slice(self._keys_for(stop))
-                scores = onednn_times(self.q[head, rows], self.k[head, keys])
-                recent = scores.view(stop - start, self.group, -1)[:, :, self.earlier + start :]
-                recent += future[: stop - start, :, : recent.shape[2]]
-                yield head, rows, keys, torch.softmax(scores, -1, out=scores)
+    def forward(self, out: Tensor) -> None:
+        for block, _, weights in self._weights():
+            block.put(out, onednn_times(weights, self.v[block.key_head, block.keys].T))
 
-    def _as_queries(self, by_head: Tensor) -> Tensor:
-        return by_head.unflatten(1, (-1, self.group)).transpose(0, 1)[: self.shape[0]].reshape(self.shape)
-
-    def forward(self) -> Tensor:
-        out = torch.empty_like(self.q)
-        for head, rows, keys, weights in self._weights():
-            out[head, rows] = onednn_times(weights, self.v[head, keys].T)
-        return self._as_queries(out)
-
-    def backward(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grad, grad_q = _by_key_head(grad, self.key_heads, self.length), torch.empty_like(self.q)
+    def backward(self, grad: Tensor, grad_q: Tensor) -> tuple[Tensor, Tensor]:
+        """Fills in `grad_q`, and returns the gradients of the keys and the values."""
         grad_k, grad_v = self.k.new_zeros(2, *self.k.mT.shape)
-        for head, rows, keys, weights in self._weights():
-            scores = onednn_times(grad[head, rows], self.v[head, keys])
+        for block, queries, weights in self._weights():
+            head, keys, own = block.key_head, block.keys, block.take(grad)
+            scores = onednn_times(own, self.v[head, keys])
             torch.ops.aten._softmax_backward_data(scores, weights, -1, scores.dtype, grad_input=scores)
-            grad_q[head, rows] = onednn_times(scores, self.k[head, keys].T)
-            grad_k[head, :, keys] += onednn_times(self.q[head, rows].T, scores.T)
-            grad_v[head, :, keys] += onednn_times(grad[head, rows].T, weights.T)
-        grad_k, grad_v = (each.permute(2, 0, 1)[: self.key_count] for each in (grad_k, grad_v))
-        return self._as_queries(grad_q).mul_(self.scale), grad_k, grad_v
+            block.put(grad_q, onednn_times(scores, self.k[head, keys].T))
+            grad_k[head, :, keys] += onednn_times(queries.T, scores.T)
+            grad_v[head, :, keys] += onednn_times(own.T, weights.T)
+        return grad_k.mul_(self.scale).permute(2, 0, 1)[: self.key_count], grad_v.permute(2, 0, 1)[: self.key_count]

@@ -89,7 +89,7 @@ def gate_backward(gates: Tensor, ups: Tensor, grad: Tensor) -> tuple[Tensor, Ten
     return torch.ops.aten.silu_backward(grad * ups, gates), F.silu(gates).mul_(grad)
 
 
-_fused_gate_backward = fused(gate_backward)
+fused_gate_backward = fused(gate_backward)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -101,7 +101,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         gates, ups = ctx.saved_tensors
-        return _fused_gate_backward(gates, ups, grad)
+        return fused_gate_backward(gates, ups, grad)
 
 
 def swiglu(gates: Tensor, ups: Tensor) -> Tensor:

@@ -1,20 +1,14 @@
 """The packed forward pass of the layers that the models share with each other."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
 from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments
 from omniweave.modeling.batch import Layout
-from omniweave.modeling.elementwise import rms_norm, rotary, swiglu
-from omniweave.modeling.kernels import is_bare
+from omniweave.modeling.elementwise import rms_norm, rotary
 from omniweave.modeling.linear import LowRankMap, apply_map, project
-
-_CPU_MLP_ROWS = 1024
 
 
 def packed_attention(
@@ -35,23 +29,6 @@ def self_attention(
     if angles is not None:
         q, k = rotary(q, *angles), rotary(k, *angles)
     return project(block.o_proj, attention(q, k, v, layout.segments, block.scaling, layout.shard, kept))
-
-
-def in_runs(mlp: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """On CPU, runs of rows keep the wide temporaries small, and give the matrix library the same shapes each time."""
-    return (
-        torch.cat([mlp(run) for run in rows.split(_CPU_MLP_ROWS)])
-        if rows.is_cpu and len(rows) > _CPU_MLP_ROWS
-        else mlp(rows)
-    )
-
-
-def gated_mlp(mlp: Any, rows: Tensor) -> Tensor:
-    if not is_bare(mlp) or not isinstance(getattr(mlp, "act_fn", None), nn.SiLU | SiLUActivation):
-        return mlp(rows)
-    return in_runs(
-        lambda run: project(mlp.down_proj, swiglu(project(mlp.gate_proj, run), project(mlp.up_proj, run))), rows
-    )
 
 
 def vision_block(

@@ -96,7 +96,7 @@ def active_adapters(layer: Any) -> list[str] | None:
     return names if is_plain else None
 
 
-def _as_map(module: Any) -> tuple[LowRankMap, Tensor | None] | None:
+def as_map(module: Any) -> tuple[LowRankMap, Tensor | None] | None:
     adapters = active_adapters(module) if type(module) is lora.Linear else []
     base = module.base_layer if type(module) is lora.Linear else module
     if adapters is None or len(adapters) > 1 or type(base) is not nn.Linear or not is_bare(base):
@@ -118,5 +118,5 @@ def apply_map(linear: LowRankMap, rows: Tensor, bias: Tensor | None = None) -> T
 
 def project(module: nn.Module, rows: Tensor) -> Tensor:
     """`module(rows)` for a linear layer, with or without LoRA."""
-    found = _as_map(module)
+    found = as_map(module)
     return module(rows) if found is None else apply_map(found[0], rows, found[1])

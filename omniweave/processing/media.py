@@ -186,25 +186,26 @@ def _resampler(source_rate: int, rate: int) -> torch.nn.Module:
     )
 
 
-def decode_audio(source: Source, rate: int) -> np.ndarray:
-    """Mono float32 samples at `rate`."""
+def decode_audio(source: Source, rate: int, most: int | None = None) -> np.ndarray:
+    """Mono float32 samples at `rate`: all of them, or the first `most`."""
     header = require_audio_header(source)
+    length = min(most or header.samples_at(rate), header.samples_at(rate))
+    needed = (length // rate + 2) * header.rate  # the resampler looks ahead
     with _container(source, "audio") as container:
-        to_float = av.AudioResampler(format="flt")
-        pieces = [
-            converted.to_ndarray().reshape(converted.samples, -1).mean(axis=1)
-            for frame in container.decode(audio=0)
-            for converted in to_float.resample(frame)
-        ]
-        decoded = sum(map(len, pieces))
-        if not pieces or header.samples - decoded > _SHORTFALL_SECONDS * header.rate:
+        to_float, pieces, decoded = av.AudioResampler(format="flt"), [], 0
+        for frame in container.decode(audio=0):
+            for converted in to_float.resample(frame):
+                pieces.append(converted.to_ndarray().reshape(converted.samples, -1).mean(axis=1))
+                decoded += converted.samples
+            if decoded >= needed:
+                break
+        if not pieces or min(needed, header.samples) - decoded > _SHORTFALL_SECONDS * header.rate:
             raise DataError(f"it ends after {decoded / header.rate:.1f} of {header.samples / header.rate:.1f} seconds")
         samples = np.concatenate(pieces)
         if not np.isfinite(samples).all():
             raise DataError("it holds samples that are not numbers")
     if header.rate != rate:
         samples = _resampler(header.rate, rate)(torch.from_numpy(samples)).numpy()
-    length = header.samples_at(rate)
     return np.pad(samples[:length], (0, max(0, length - len(samples))))
 
 

@@ -5,12 +5,13 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import omniweave as ow
-from omniweave.modeling import attention_kernels, experts, kernels, loss
+from omniweave.modeling import attention_kernels, experts, kernels, loss, mlp
 from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments
 from omniweave.modeling.experts import mixture
@@ -31,6 +32,23 @@ def test_a_low_rank_linear_map(rows, monkeypatch):
     inputs = randoms((rows, 131), (150, 131), (3, 131), (150, 3), (150,))
     expected = results(lambda x, weight, down, up, bias: F.linear(x, weight + up @ down, bias), *inputs)
     assert_same_tensors(results(lambda x, *rest: apply_map(LowRankMap(*rest[:3]), x, rest[3]), *inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_gated_mlp_in_runs(recompute, monkeypatch):
+    monkeypatch.setattr(mlp, "_CPU_ROWS", 16)
+    block = LlamaMLP(LlamaConfig(hidden_size=22, num_attention_heads=1, intermediate_size=35))
+    block = wake_adapters(inject_adapter_in_model(LoraConfig(r=3, target_modules=["up_proj", "down_proj"]), block))
+    (rows,), outcomes = randoms((37, 22)), []
+    for function in (block.requires_grad_(), lambda each: mlp.gated_mlp(block, each, recompute)):
+        block.zero_grad()
+        (output := function(given := rows.clone().requires_grad_())).square().sum().backward()
+        outcomes.append(gradients(block) | {"output": output, "rows": given.grad})
+    assert_same_tensors(*outcomes, 1e-5)
+    saved = (output := mlp.gated_mlp(block, rows, recompute)).grad_fn.saved_tensors
+    assert sum(len(each) for each in saved if each is not None and each.shape in ((16, 35), (5, 35))) == (
+        0 if recompute else 2 * 37
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 203])
@@ -59,7 +77,7 @@ def test_attention_over_segments(kernel, causal, monkeypatch):
     if kernel == "_BlockwiseKernel" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     monkeypatch.setattr("omniweave.modeling.attention.kernel_for", lambda *_: getattr(attention_kernels, kernel)())
-    queries, keys = np.array([3, 1, 17, 128, 301]), np.array([3, 9, 40, 128, 366])
+    queries, keys = np.array([3, 1, 17, 200, 529]), np.array([3, 9, 40, 200, 594])
     segments = Segments(np.r_[0, queries.cumsum()], np.r_[0, keys.cumsum()], causal)
     blocks = [torch.ones(q, k).tril(k - q if causal else k) for q, k in zip(queries, keys, strict=True)]
 
@@ -68,7 +86,7 @@ def test_attention_over_segments(kernel, causal, monkeypatch):
         weights = scores.masked_fill(torch.block_diag(*blocks) == 0, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)).flatten(1)
 
-    inputs = randoms((450, 6, 10), (546, 2, 10), (546, 2, 10))
+    inputs = randoms((750, 6, 10), (846, 2, 10), (846, 2, 10))
     assert_same_tensors(results(lambda *each: attention(*each, segments, 2.5), *inputs), results(plain, *inputs), 1e-5)
 
 

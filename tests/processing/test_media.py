@@ -10,6 +10,7 @@ from PIL import Image
 import omniweave as ow
 from omniweave.demo.data import write_video
 from omniweave.processing import media
+from tests.builders import chat
 
 
 def test_exif_rotation_is_applied_in_header_and_pixels(shared):
@@ -106,6 +107,36 @@ def test_a_wav_that_was_piped_has_no_length_in_its_header(tmp_path):
     (tmp_path / "a.wav").write_bytes(content)
     for source in (str(tmp_path / "a.wav"), bytes(content)):
         np.testing.assert_array_equal(media.decode_audio(source, 16_000), np.full(9000, 0.25))
+
+
+def test_the_start_of_a_clip_is_decoded_alone():
+    samples = np.random.default_rng(0).uniform(-1, 1, 44_100 * 9)
+    whole = media.decode_audio(media.encode_wav(samples, 44_100), 16_000)
+    samples[-1] = np.nan  # an error, if it were reached
+    np.testing.assert_allclose(
+        media.decode_audio(media.encode_wav(samples, 44_100), 16_000, 31_999), whole[:31_999], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3_omni", "nemotron_omni"])
+def test_a_clip_over_30_seconds_is_heard_whole(processor):
+    tone = np.sin(np.arange(45 * 8000) * 0.3) * (np.arange(45 * 8000) > 40 * 8000)
+    inputs = processor.encode([chat([{"type": "audio", "audio": {"array": tone, "sampling_rate": 8000}}])])
+    mels = inputs["input_features"][0]
+    by_time = (mels if len(mels) > mels.shape[1] else mels.T).amax(1)
+    assert len(by_time) in (4500, 4501)
+    assert by_time[4050:4450].min() > by_time[:3950].max()
+    assert (inputs["input_ids"] == processor.audio_token_id).sum() in (585, 563)  # 13 and 12.5 a second
+
+
+@pytest.mark.parametrize("name", ["qwen3_omni", "nemotron_omni"])
+def test_a_list_of_frames_takes_its_times_from_its_rate(processor):
+    frames = [Image.new("RGB", (64, 64), (shade,) * 3) for shade in (0, 100, 200)]
+    inputs = processor.encode([chat([{"type": "video", "video": frames, "fps": 0.5}])])
+    if "video_second_per_grid" in inputs:
+        assert (inputs["video_second_per_grid"].tolist(), inputs["video_grid_thw"][0, 0]) == ([4], 2)
+    else:
+        assert "Frame 3 sampled at 4.00 seconds" in processor.decode(inputs["input_ids"][0])
 
 
 def test_audio_arrays_may_have_channels_on_either_axis():

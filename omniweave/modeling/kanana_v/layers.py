@@ -16,8 +16,9 @@ from omniweave.modeling.attention_kernels import Segments, to_device
 from omniweave.modeling.elementwise import rms_norm
 from omniweave.modeling.kanana_v.configuration import KananaVProjectorConfig, KananaVVisionConfig
 from omniweave.modeling.kernels import specialise
-from omniweave.modeling.layers import PatchProjection, gated_mlp, packed_attention, vision_block
+from omniweave.modeling.layers import PatchProjection, packed_attention, vision_block
 from omniweave.modeling.linear import LowRankMap, apply_map
+from omniweave.modeling.mlp import gated_mlp
 
 Grids = Sequence[tuple[int, ...]]
 
@@ -27,7 +28,8 @@ class KananaVDecoderLayer(LlamaDecoderLayer):
         if "layout" not in kwargs:
             return super().forward(hidden_states, *args, **kwargs)
         rows = packed_attention(self, hidden_states, kwargs["position_embeddings"], kwargs["layout"], kwargs["kept"])
-        return rows + gated_mlp(self.mlp, rms_norm(self.post_attention_layernorm, rows)), None
+        normed = rms_norm(self.post_attention_layernorm, rows)
+        return rows + gated_mlp(self.mlp, normed, recompute=self.gradient_checkpointing and self.training), None
 
 
 class KananaVVisionBlock(qwen2_vl.Qwen2VLVisionBlock):

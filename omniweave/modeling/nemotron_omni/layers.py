@@ -8,8 +8,9 @@ from transformers.models.nemotron_h import modeling_nemotron_h as upstream
 
 from omniweave.modeling.elementwise import rms_norm, squared_relu
 from omniweave.modeling.experts import factored_adapters
-from omniweave.modeling.layers import in_runs, self_attention
+from omniweave.modeling.layers import self_attention
 from omniweave.modeling.linear import project
+from omniweave.modeling.mlp import in_runs
 
 
 def ungated_mlp(widen: nn.Module, activation: nn.Module, narrow: nn.Module, rows: Tensor) -> Tensor:

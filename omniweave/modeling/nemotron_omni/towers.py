@@ -16,8 +16,8 @@ from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments, to_device
 from omniweave.modeling.elementwise import rms_norm
 from omniweave.modeling.kernels import NeverTraining
-from omniweave.modeling.layers import gated_mlp
 from omniweave.modeling.linear import project
+from omniweave.modeling.mlp import gated_mlp
 from omniweave.modeling.nemotron_omni.layers import ungated_mlp
 from omniweave.processing.nemotron_omni.mel import audio_tokens
 from omniweave.processing.nemotron_omni.parts import check_mel_bins, check_temporal_patch_size

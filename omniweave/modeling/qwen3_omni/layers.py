@@ -13,8 +13,9 @@ from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments, to_device
 from omniweave.modeling.elementwise import rms_norm
 from omniweave.modeling.experts import factored_adapters
-from omniweave.modeling.layers import gated_mlp, packed_attention, vision_block
+from omniweave.modeling.layers import packed_attention, vision_block
 from omniweave.modeling.linear import project
+from omniweave.modeling.mlp import gated_mlp
 from omniweave.processing.qwen3_omni.mel import audio_tokens
 
 

@@ -54,7 +54,8 @@ class SoundClip(MediaItem):
         return cls("audio", (frames,), audio_tokens(frames, subsampling), source, samples, available, extractor)
 
     def load(self) -> torch.Tensor:
-        return mel_frames(decode_audio(self.source, self.extractor.sampling_rate), self.samples, self.extractor)
+        samples = decode_audio(self.source, self.extractor.sampling_rate, self.samples)
+        return mel_frames(samples, self.samples, self.extractor)
 
     def recipe(self) -> tuple[object, ...]:
         return content_digest(self.source), self.samples, *(getattr(self.extractor, name) for name in _SETTINGS)

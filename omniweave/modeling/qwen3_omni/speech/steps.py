@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers.activations import SiLUActivation
 
 from omniweave.modeling.experts import factored_adapters
-from omniweave.modeling.linear import LowRankMap, _as_map
+from omniweave.modeling.linear import LowRankMap, as_map
 from omniweave.modeling.qwen3_omni.speech.devices import is_watched
 
 _BYTES_A_THREAD = 2**21  # with less, threads gain little, and on a busy machine they wait for each other
@@ -33,7 +33,7 @@ class Linear:
         self.maps, self.columns = [], None
         for module in modules:
             is_simple = type(module) is nn.Linear and not is_watched(module)
-            found = (LowRankMap(module.weight), module.bias) if is_simple else _as_map(module)
+            found = (LowRankMap(module.weight), module.bias) if is_simple else as_map(module)
             if found is None or found[1] is not None or type(found[0].weight) is not nn.Parameter:
                 raise NotPlain
             self.maps.append(found[0].to(found[0].weight.dtype))
