@@ -5,7 +5,6 @@ It saves its input and one pre-activation, where autograd would save several cop
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,29 +15,10 @@ from transformers.integrations.moe import ExpertsInterface
 
 from omniweave.modeling.elementwise import gate, gate_backward, square_positive
 from omniweave.modeling.kernels import compute_dtype, deferred, fused
-from omniweave.modeling.linear import DENSE, LowRankMap, Products, active_adapters
+from omniweave.modeling.linear import LowRankMap, active_adapters
+from omniweave.modeling.routing import ALIGNMENT, Routing, route
 
 EXPERTS_IMPLEMENTATION = "omniweave"
-_ALIGNMENT = 8  # `grouped_mm` needs strides of 16 bytes
-
-
-@dataclass
-class _GroupedProducts(Products):
-    ends: Tensor
-
-    def times(self, rows: Tensor, weight: Tensor) -> Tensor:
-        return F.grouped_mm(rows, weight.mT, offs=self.ends)
-
-    def add_times(self, total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-        return total.add_(self.times(rows, weight))
-
-    def outer(self, grad: Tensor, rows: Tensor) -> Tensor:
-        return F.grouped_mm(grad.T, rows, offs=self.ends)
-
-
-@fused
-def _sum_choices(rows: Tensor, places: Tensor) -> Tensor:
-    return rows[places].sum(1)
 
 
 def _gate_and_scale(pre: Tensor, scale: Tensor) -> Tensor:
@@ -74,55 +54,11 @@ SWIGLU = Activation(_gate_and_scale, _gate_and_scale_backward)
 SQUARED_RELU = Activation(square_positive, _square_and_scale_backward)
 
 
-class _Routing:
-    """Token-expert pairs sorted by expert. Experts run one at a time, so that their rows stay in the cache."""
-
-    def __init__(self, choices: Tensor, experts: int) -> None:
-        sorted_choices, self.order = choices.flatten().sort(stable=True)
-        self.tokens = self.order // choices.shape[1]
-        limits = torch.arange(1, experts + 1, device=choices.device)
-        self.ends = torch.searchsorted(sorted_choices, limits, out_int32=True)
-        self.shape = choices.shape
-
-    def groups(self) -> list[tuple[int | slice, slice, Products]]:
-        ends = self.ends.tolist()
-        spans = zip([0, *ends], ends, strict=False)
-        return [(expert, slice(start, end), DENSE) for expert, (start, end) in enumerate(spans) if end > start]
-
-    def add_to_tokens(self, total: Tensor | None, rows: Tensor, span: slice) -> Tensor:
-        if total is None:
-            total = rows.new_zeros(self.shape[0], rows.shape[1], dtype=torch.float32)
-        return total.index_add_(0, self.tokens[span], rows.float())
-
-    def store(self, total: Tensor | None, like: Tensor, experts: int | slice, grad: Tensor) -> Tensor:
-        total = torch.zeros_like(like) if total is None else total
-        total[experts] = grad
-        return total
-
-
-class _GroupedRouting(_Routing):
-    """All experts in one grouped product, with no wait for the device and no atomic additions."""
-
-    def __init__(self, choices: Tensor, experts: int) -> None:
-        super().__init__(choices, experts)
-        ranks = torch.arange(len(self.order), device=choices.device)
-        self.places = torch.empty_like(ranks).scatter_(0, self.order, ranks).view(self.shape)
-
-    def groups(self) -> list[tuple[int | slice, slice, Products]]:
-        return [(slice(None), slice(None), _GroupedProducts(self.ends))]
-
-    def add_to_tokens(self, total: Tensor | None, rows: Tensor, span: slice) -> Tensor:
-        return _sum_choices(rows, self.places)
-
-    def store(self, total: Tensor | None, like: Tensor, experts: int | slice, grad: Tensor) -> Tensor:
-        return grad
-
-
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        routing: _Routing,
+        routing: Routing,
         activation: Activation,
         pres: list[Tensor],
         rows: Tensor,
@@ -138,7 +74,7 @@ class _Experts(torch.autograd.Function):
         rows, scales, *saved = ctx.saved_tensors
         routing, needed, factors, pres = ctx.routing, ctx.needs_input_grad[5:], saved[:6], saved[6:]
         grad_rows, grad_scales, grad_factors = None, torch.empty_like(scales), [None] * 6
-        for (experts, span, products), pre in zip(routing.groups(), pres, strict=True):
+        for (experts, span, products), pre in zip(routing.groups, pres, strict=True):
             first, second = LowRankMap(*factors[:3]).select(experts), LowRankMap(*factors[3:]).select(experts)
             grad_out = grad.index_select(0, routing.tokens[span])
             grad_active, second_low = second.input_gradient(products, grad_out)
@@ -157,21 +93,14 @@ class _Experts(torch.autograd.Function):
         return None, None, None, grad_rows.to(rows.dtype), grad_scales, *grad_factors
 
 
-def _can_group(weight: Tensor) -> bool:
-    is_aligned = not any(size % _ALIGNMENT for size in weight.shape[1:])
-    is_recent = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] >= 8
-    return is_recent and is_aligned and weight.dtype == torch.bfloat16
-
-
 def mixture(
     rows: Tensor, choices: Tensor, weights: Tensor, up: LowRankMap, down: LowRankMap, activation: Activation = SWIGLU
 ) -> Tensor:
     """The weighted sum of each row's chosen experts. `choices` and `weights` are (rows, top_k)."""
     dtype = compute_dtype(up.weight)
     rows, up, down = rows.to(dtype), up.to(dtype), down.to(dtype)
-    routing = (_GroupedRouting if _can_group(down.weight) else _Routing)(choices, len(down.weight))
-    scales = weights.to(dtype).reshape(-1, 1).index_select(0, routing.order)
-    groups = routing.groups()
+    routing = route(choices, down.weight)
+    scales, groups = routing.scales(weights.to(dtype)), routing.groups
     with torch.no_grad():
         pres = [
             up.select(experts).apply(products, rows.index_select(0, routing.tokens[span]))
@@ -236,6 +165,6 @@ def _factors(wrapper: Any, adapters: list[str], experts: Any) -> tuple[Tensor, T
     if experts.num_experts < wrapper.num_experts:
         first = wrapper.get_param().device_mesh.get_local_rank("ep") * experts.num_experts
         down, up = (each.narrow(0, first, experts.num_experts) for each in (down, up))
-    if down.is_cuda and (padding := -down.shape[1] % _ALIGNMENT):
+    if down.is_cuda and (padding := -down.shape[1] % ALIGNMENT):
         down, up = F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding))
     return down.contiguous(), up.contiguous()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import omniweave as ow
-from omniweave.modeling import attention_kernels, experts, kernels, loss, mlp
+from omniweave.modeling import attention_kernels, kernels, loss, mlp, routing
 from omniweave.modeling.attention import attention
 from omniweave.modeling.attention_kernels import Segments
 from omniweave.modeling.experts import mixture
@@ -51,12 +51,16 @@ def test_a_gated_mlp_in_runs(recompute, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("twins", [False, True])
 @pytest.mark.parametrize("tokens", [1, 203])
-def test_experts_with_low_rank_updates(tokens):
+def test_experts_with_low_rank_updates(tokens, twins, monkeypatch):
+    monkeypatch.setattr(routing, "prefers_onednn", lambda *_: not twins)
     inputs = randoms(
-        (tokens, 130), (tokens, 2), (5, 258, 130), (5, 3, 130), (5, 258, 3), (5, 130, 129), (5, 3, 129), (5, 130, 3)
+        (tokens, 130), (tokens, 2), (7, 258, 130), (7, 3, 130), (7, 258, 3), (7, 130, 129), (7, 3, 129), (7, 130, 3)
     )
-    choices = torch.rand(tokens, 4).topk(2).indices  # the last expert stays idle
+    # One expert is far busier than the rest, and the last stays idle.
+    choices = (torch.rand(tokens, 6) + 0.5 * (torch.arange(6) == 2)).topk(2).indices
+    assert (len(routing.route(choices, inputs[2]).groups) < len(choices.unique())) == twins
 
     def plain(rows, weights, *factors):
         first, second = (weight + up @ down for weight, down, up in (factors[:3], factors[3:]))
@@ -136,7 +140,7 @@ def test_the_cuda_arrangement_is_right_and_compiles_once(model, processor, rows,
 
     expected = gradients_of(rows)
     monkeypatch.setattr(kernels, "_should_compile", lambda rows: len(rows) > 1)
-    monkeypatch.setattr(experts, "_can_group", lambda _: True)
+    monkeypatch.setattr(routing, "_can_group", lambda _: True)
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert_same_tensors(gradients_of(rows), expected)
