@@ -28,8 +28,8 @@ TUNINGS = ("attention", "experts", "full")
 # Every cell would take a GPU longer than eight minutes.
 _GPU_CELLS = r"(attention|full) mix|experts (mix|long|epochs|questions)"
 # And two cores longer than half an hour.
-_CPU_CELLS = r"^(?!nemotron).*(experts|mix|image|long)|qwen3_omni attention (epochs|questions)"
-_CPU_CELLS += r"|nemotron_omni (\w+ mix|experts (image|speech)|attention (video|questions))"
+_CPU_CELLS = r"mix|qwen3_omni (attention (epochs|questions)|experts (image|speech|video|long))"
+_CPU_CELLS += r"|kanana_v (experts (image|epochs|questions)|full long)"
 
 
 def parse_arguments():

@@ -33,7 +33,7 @@ def table(results):
         for side, ours in (("ours", True), ("stock", False)):
             setup = fastest(cell, ours)
             if setup is None:
-                speeds, shares, memories = [*speeds, "does not fit"], [*shares, "-"], [*memories, "-"]
+                speeds, shares, memories = [*speeds, "-"], [*shares, "-"], [*memories, "-"]
                 continue
             run = cell["runs"][setup]
             speeds.append(f"{cell['tokens'] / run['seconds']:,.0f} {setup.removeprefix('omniweave')}".strip())

@@ -87,29 +87,37 @@ class Kernel:
 
 
 class _CpuKernel(Kernel):
-    """The operator behind SDPA on CPU. It aligns causal masks at the top left, so earlier keys are a second block."""
+    """The operator behind SDPA on CPU. It skips masked keys only 512 at a time, and aligns its mask at the top left."""
 
-    @staticmethod
-    def _blocks(queries: slice, keys: slice, causal: bool) -> list[tuple[slice, bool]]:
-        own = keys.stop - (queries.stop - queries.start)
-        if not causal or own == keys.start:
-            return [(keys, causal)]
-        return [(slice(own, keys.stop), True), (slice(keys.start, own), False)]
+    _RUN, _SHORT = 128, 768
+
+    def _calls(self, segments: Segments, like: Tensor) -> Iterator[tuple[slice, slice, dict[str, Any], bool]]:
+        """Queries, keys, the operator's masking, and whether the call adds to the one before it."""
+        for queries, keys in segments.spans():
+            count = queries.stop - queries.start
+            own = keys.stop - count
+            if segments.causal and keys.stop - keys.start <= self._SHORT:
+                cuts = np.linspace(0, count, max(1, round(count / self._RUN)) + 1).astype(int).tolist()
+                for start, stop in itertools.pairwise(cuts):
+                    seen = own - keys.start + start
+                    mask = like.new_full((stop - start, seen + stop - start), -torch.inf).triu_(seen + 1)
+                    run = slice(queries.start + start, queries.start + stop)
+                    yield run, slice(keys.start, own + stop), {"is_causal": False, "attn_mask": mask}, False
+            elif not segments.causal or own == keys.start:
+                yield queries, keys, {"is_causal": segments.causal}, False
+            else:
+                yield queries, slice(own, keys.stop), {"is_causal": True}, False
+                yield queries, slice(keys.start, own), {"is_causal": False}, True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, ...]:
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
-        for queries, keys in segments.spans():
-            results = [
-                _aten._scaled_dot_product_flash_attention_for_cpu(
-                    *map(_heads_first, (q[queries], k[block], v[block])), 0.0, causal, scale=scale
-                )
-                for block, causal in self._blocks(queries, keys, segments.causal)
-            ]
-            part, part_lse = map(_rows_first, results[0])
-            if len(results) > 1:
-                earlier, earlier_lse = map(_rows_first, results[1])
-                part = part.lerp_(earlier, (earlier_lse - part_lse).sigmoid()[..., None].to(part.dtype))
-                part_lse = torch.logaddexp(part_lse, earlier_lse)
+        for queries, keys, masking, adds in self._calls(segments, q):
+            inputs = map(_heads_first, (q[queries], k[keys], v[keys]))
+            results = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, scale=scale, **masking)
+            part, part_lse = map(_rows_first, results)
+            if adds:
+                part = out[queries].lerp(part, (part_lse - lse[queries]).sigmoid()[..., None].to(part.dtype))
+                part_lse = torch.logaddexp(part_lse, lse[queries])
             out[queries], lse[queries] = part, part_lse
         return out, lse
 
@@ -117,15 +125,14 @@ class _CpuKernel(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Any, segments: Segments, scale: float
     ) -> tuple[Tensor, ...]:
         out, lse = saved
-        grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-        for queries, keys in segments.spans():
-            for number, (block, causal) in enumerate(self._blocks(queries, keys, segments.causal)):
-                inputs = grad[queries], q[queries], k[block], v[block], out[queries], lse[queries]
-                grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *map(_heads_first, inputs), 0.0, causal, scale=scale
-                )
-                part, grad_k[block], grad_v[block] = map(_rows_first, grads)
-                grad_q[queries] = part.add_(grad_q[queries]) if number else part
+        grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        for queries, keys, masking, adds in self._calls(segments, q):
+            inputs = map(_heads_first, (grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]))
+            grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, 0.0, scale=scale, **masking)
+            part, for_keys, for_values = map(_rows_first, grads)
+            grad_q[queries] = part.add_(grad_q[queries]) if adds else part
+            grad_k[keys] += for_keys
+            grad_v[keys] += for_values
         return grad_q, grad_k, grad_v
 
 

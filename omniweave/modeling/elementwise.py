@@ -85,8 +85,9 @@ def gate(gates: Tensor, ups: Tensor, scale: Tensor | None = None) -> Tensor:
     return gated if scale is None else gated.mul_(scale)
 
 
-def gate_backward(gates: Tensor, ups: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(grad * ups, gates), F.silu(gates).mul_(grad)
+def gate_backward(gates: Tensor, ups: Tensor, grad: Tensor, silu: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The gradients of the gates and the ups. `silu` is that of the gates, if it is at hand, and is overwritten."""
+    return torch.ops.aten.silu_backward(grad * ups, gates), (F.silu(gates) if silu is None else silu).mul_(grad)
 
 
 fused_gate_backward = fused(gate_backward)

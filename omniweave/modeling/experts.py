@@ -29,9 +29,10 @@ def _gate_and_scale(pre: Tensor, scale: Tensor) -> Tensor:
 @fused
 def _gate_and_scale_backward(pre: Tensor, grad: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gates, ups = pre.chunk(2, -1)
-    unscaled = F.silu(gates).mul_(ups)
+    gated, scaled = F.silu(gates), grad * scale
+    unscaled = gated * ups
     grad_scale = (unscaled * grad).sum(-1, keepdim=True)
-    return unscaled.mul_(scale), torch.cat(gate_backward(gates, ups, grad * scale), -1), grad_scale
+    return unscaled.mul_(scale), torch.cat(gate_backward(gates, ups, scaled, gated), -1), grad_scale
 
 
 @fused
