@@ -8,7 +8,7 @@ _PUBLISHED = {
     "qwen3_omni": {"total": 35.26e9, "lora": 0.642e9, "full": 30.53e9, "layer": 0.623e9},
     "kanana_v": {"total": 3.668e9, "lora": 0.026e9, "full": 3.008e9, "layer": 0.263e9},
 }
-_RESERVE = 8 * GB  # the CUDA context, one chunk of logits, and fragmentation
+_RESERVE = 8 * GB  # the CUDA context, one chunk of logits or one run of an MLP, and fragmentation
 
 
 def activation_bytes(text, length, cp_size, element_size, grouped):
@@ -21,7 +21,7 @@ def activation_bytes(text, length, cp_size, element_size, grouped):
         top_k, inner = text.num_experts_per_tok, text.moe_intermediate_size
         feed_forward = top_k * (2 * inner + grouped * (2 * hidden + 4 * inner))
     else:
-        feed_forward = 6 * text.intermediate_size
+        feed_forward = 0  # a dense MLP holds one run of rows at a time, whatever the length
     replayed = 8 * hidden + 2 * queries + 2 * keys + feed_forward
     if "linear_attention" in kinds:
         # A layer has one mixer, and ungated experts. Mamba's is its projection, convolution and scan, with gradients.

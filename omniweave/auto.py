@@ -42,9 +42,9 @@ def _base_of(path: Location, options: dict[str, Any]) -> str | None:
         raise SetupError(f"{path}: no such folder")
     if _has(path, CONFIG_NAME, options):
         return None
-    if find_adapter_config_file(os.fspath(path), **_hub_options(options)) is None:
+    if (settings := find_adapter_config_file(os.fspath(path), **_hub_options(options))) is None:
         raise SetupError(f"{path} holds neither a model ({CONFIG_NAME}) nor an adapter")
-    return PeftConfig.from_pretrained(os.fspath(path), **_hub_options(options)).base_model_name_or_path
+    return PeftConfig.from_json_file(settings).get("base_model_name_or_path")
 
 
 def _for_base(options: dict[str, Any]) -> dict[str, Any]:

@@ -146,8 +146,15 @@ def test_a_sample_that_is_already_decoded(nemotron, media):
     row = chatml_rows(media)[4]
     pixels = torch.from_numpy(np.array(Image.open(row["images"][0]))).permute(2, 0, 1) / 255
     sound = torch.from_numpy(ow.processing.media.decode_audio(row["audios"][0], 16_000))
-    keys = {"__key__": "a", "__restore_key__": (), "__subflavors__": {}, "__sources__": ()}
-    sample = types.SimpleNamespace(conversation=json.dumps(row["messages"]), imgs=[pixels], audio=sound, **keys)
+
+    @energon.edataclass
+    class Decoded(energon.Sample):
+        conversation: str
+        imgs: list
+        audio: torch.Tensor
+
+    fields = {"conversation": json.dumps(row["messages"]), "imgs": [pixels], "audio": sound}
+    sample = Decoded(__key__="a", __restore_key__=None, **fields)
     encoder, expected = OmniTaskEncoder(nemotron), nemotron.encode([row], False)
     batch = encoder.batch([encoder.encode_sample(sample)])
     assert batch["input_ids"].equal(expected["input_ids"])

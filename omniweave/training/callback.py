@@ -238,6 +238,9 @@ class PackingCallback(TrainerCallback):
             state.num_input_tokens_seen += tokens
         if isinstance(self._sampler, StreamSampler):
             state.stateful_callbacks[_STREAM_STATE] = self._sampler.after_steps.popleft()
+        if state.global_step >= state.max_steps and args.world_size > 1:
+            # Trainer averages losses over the ranks only when it logs; the rest of `train_loss` would be one rank's.
+            control.should_log = True
         if control.should_save:
             self._save_sharded_state(args, state, **kwargs)
 

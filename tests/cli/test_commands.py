@@ -18,10 +18,8 @@ def run(*arguments):
     main([str(each) for each in arguments])
 
 
-def losses(folder):
-    return [
-        log["loss"] for log in json.loads((folder / "trainer_state.json").read_text())["log_history"] if "loss" in log
-    ]
+def losses(folder, key="loss"):
+    return [log[key] for log in json.loads((folder / "trainer_state.json").read_text())["log_history"] if key in log]
 
 
 @pytest.fixture
@@ -100,12 +98,13 @@ def test_bad_rows_stop_train_before_the_weights_load(checkpoint, tmp_path, monke
 
 @pytest.mark.parametrize("name", ["qwen3_omni"])
 def test_train_on_two_ranks_sharded_and_split(checkpoint, data, tmp_path):
-    flags = ["train", "--model", checkpoint, "--data", data, "--max_steps", 2, "--logging_steps", 1, "--use_cpu"]
+    flags = ["train", "--model", checkpoint, "--data", data, "--max_steps", 3, "--logging_steps", 2, "--use_cpu"]
     run(*flags, "--output_dir", tmp_path / "one", "--lora_rank", 0)
     split = ["--output_dir", tmp_path / "two", "--lora_rank", 0, "--cp_size", 2, "--fsdp_size", 2, "--ep_size", 2]
     process = torchrun(2, "-m", "omniweave", *flags, *split)
     assert process.returncode == 0, process.stderr[-4000:]
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
+    assert losses(tmp_path / "two")[:2] == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
+    assert losses(tmp_path / "two", "train_loss") == pytest.approx(losses(tmp_path / "one", "train_loss"), rel=1e-5)
     assert ow.AutoOmniModel.from_pretrained(tmp_path / "two").has_talker
 
 

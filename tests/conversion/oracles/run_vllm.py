@@ -109,9 +109,11 @@ def serve(model, config, messages, content_format):
     for part in (part for each in messages if isinstance(each["content"], list) for part in each["content"]):
         if part["type"] == "image":
             part |= {"type": "image_pil", "image_pil": Image.open(part.pop("path"))}
+    # As the docs tell users of Nemotron Omni to do.
+    thinking = {"enable_thinking": False} if "Nemotron" in type(model).__name__ else {}
     options = ChatParams(
         chat_template_content_format=content_format,
-        chat_template_kwargs={"add_generation_prompt": True, "enable_thinking": False},
+        chat_template_kwargs={"add_generation_prompt": True} | thinking,
     )
     _, (prompt,) = renderer_from_config(config).render_chat([messages], options)
     ids = prompt["prompt_token_ids"]
