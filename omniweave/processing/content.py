@@ -18,6 +18,7 @@ _PART_KINDS = {
     name: kind for kind in ("text", *KINDS) for name in (kind, f"{kind}_url", f"input_{kind}", f"output_{kind}")
 } | {"codes": "audio"}
 _SOUNDTRACK_FLAGS = ("use_audio_in_video", "load_audio_from_video", "use_audio")
+_MAPPINGS = dict, Mapping  # the abstract class alone is slow to check
 _UNSUPPORTED_PART_OPTIONS = ("video_start", "video_end", "audio_start", "audio_end")
 
 
@@ -82,7 +83,7 @@ class ContentReader:
 
     def _entries(self, content: Any) -> list[Mapping[str, Any]]:
         entries = self._split_at_tags(content) if isinstance(content, str) else as_list(content)
-        return [entry if isinstance(entry, Mapping) else {"type": "text", "text": entry} for entry in entries]
+        return [entry if isinstance(entry, _MAPPINGS) else {"type": "text", "text": entry} for entry in entries]
 
     def _split_at_tags(self, content: str) -> Iterator[dict[str, Any]]:
         for index, piece in enumerate(_TAG.split(content)):
@@ -143,9 +144,9 @@ def _soundtrack(source: Source | tuple[Source, ...]) -> Source | None:
 
 def _part_kind(entry: Mapping[str, Any]) -> str:
     name = entry.get("type") or next((name for name in _PART_KINDS if entry.get(name) is not None), None)
-    if str(name).lower() not in _PART_KINDS:
+    if (kind := _PART_KINDS.get(str(name).lower())) is None:
         raise DataError(f"unknown part type {name!r}; use text, image, audio or video")
-    return _PART_KINDS[str(name).lower()]
+    return kind
 
 
 def _part_value(entry: Mapping[str, Any], kind: str) -> Any:
@@ -156,9 +157,9 @@ def _part_value(entry: Mapping[str, Any], kind: str) -> Any:
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
     if not isinstance(value, str):
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return str(value)
         raise DataError(f"expected text, not {type(value).__name__}")
     try:
         value.encode()
@@ -168,7 +169,10 @@ def as_text(value: Any) -> str:
 
 
 def first_of(mapping: Mapping[str, Any], *keys: str) -> Any:
-    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+    for key in keys:
+        if (value := mapping.get(key)) is not None:
+            return value
+    return None
 
 
 def as_list(value: Any) -> list[Any]:

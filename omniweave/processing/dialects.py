@@ -60,7 +60,8 @@ def parse_conversation(row: Any, resolver: SourceResolver) -> Conversation:
     if row.get("system") and turns[0].role != "system":
         turns.insert(0, Turn("system", (as_text(row["system"]),)))
     tools = tuple(map(_tool, as_list(from_json(row.get("tools"), "tools"))))
-    size = _characters(tools) + sum(_characters((*turn.parts, turn.reasoning, *turn.tool_calls)) for turn in turns)
+    size = sum(len(part) for turn in turns for part in (*turn.parts, turn.reasoning) if isinstance(part, str))
+    size += _characters((*tools, *(call for turn in turns for call in turn.tool_calls)))
     if size > MAX_CHARACTERS:
         raise DataError(f"it has {size:,} characters of text, and the limit is {MAX_CHARACTERS:,}")
     return Conversation(tuple(turns), tools)
@@ -113,6 +114,8 @@ def _add_turn(turns: list[Turn], message: Any, reader: ContentReader) -> None:
 
 
 def _tool_calls(value: Any) -> tuple[dict[str, Any], ...]:
+    if value is None:
+        return ()
     calls = []
     for call in as_list(from_json(value, "a tool call")):
         call = call.get("function") or call if isinstance(call, Mapping) else call

@@ -96,7 +96,7 @@ def report_cut_clips(count: int) -> None:
 def _measure_rows(
     processor: OmniProcessor, rows: Iterable[tuple[str, Conversation | DataError]]
 ) -> Iterator[dict[str, Any]]:
-    render = processor.renderer()
+    render = processor.renderer(with_positions=False)
     for origin, conversation in rows:
         whole = Conversation(()) if isinstance(conversation, DataError) else conversation
         files = [source for source in whole.sources() if isinstance(source, str)]

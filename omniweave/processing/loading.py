@@ -1,5 +1,7 @@
 """`load_conversations`, and uniform access to the rows of any dataset of conversations."""
 
+import contextlib
+import gc
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -102,6 +104,19 @@ def listing(problems: Sequence[str]) -> str:
     return "\n  ".join(["", *problems[:_LISTED_PROBLEMS], *more])
 
 
+@contextlib.contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Else every few thousand rows the collector walks all that torch has imported, and a forked worker copies it."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+@_old_objects_frozen()
 def _load_files(files: list[str], fetch: Fetch | None) -> datasets.Dataset:
     """Written straight to Arrow in the `datasets` cache; `from_generator` would take three times as long."""
     identity = (_ROW_VERSION, fetch is None, *map(file_identity, files))
@@ -172,6 +187,7 @@ class Rows:
             origin = row.get(_ORIGIN) if isinstance(row, dict) else None
             yield origin or f"row {index + 1}", parsed
 
+    @_old_objects_frozen()
     def map(self, convert: Any, features: datasets.Features, key: str, **options: Any) -> datasets.Dataset:
         """Run `convert` over batches of `read`. The result is cached under `key` if the dataset is on disk."""
         if not self.is_arrow:

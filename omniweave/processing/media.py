@@ -141,8 +141,9 @@ class AudioHeader:
 @_cached_per_file
 def audio_header(source: Source) -> AudioHeader | None:
     """None when the file has no audio stream."""
-    # Probing reads and decodes seconds of sound, which a WAV header makes needless.
-    quick = {"max_probe_packets": "1"} if isinstance(source, str) and source.lower().endswith(".wav") else {}
+    # Probing decodes pictures, and seconds of sound, which a WAV header makes needless.
+    is_wav = isinstance(source, str) and source.lower().endswith(".wav")
+    quick = {"max_probe_packets": "1", "max_size": "1024", "probesize": "2048"} if is_wav else {"skip_frame": "all"}
     with _container(source, "audio", **quick) as container:
         if not container.streams.audio:
             return None

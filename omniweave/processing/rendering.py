@@ -78,7 +78,8 @@ class TextEncoder:
         return self._encode_repeated(piece) if len(piece) < 2000 else self._encode(piece)
 
     def _encode(self, piece: str) -> Sequence[int]:
-        return self.backend.encode(piece.replace(BREAK, ""), add_special_tokens=False).ids
+        # Only the batch call can leave out the offsets.
+        return self.backend.encode_batch_fast([piece.replace(BREAK, "")], add_special_tokens=False)[0].ids
 
 
 def _any_of(words: Sequence[str]) -> str:
@@ -130,9 +131,10 @@ class OmniProcessor(ProcessorMixin):
     def text_encoder(self) -> TextEncoder:
         return _text_encoder(self.tokenizer, len(self.tokenizer.added_tokens_decoder), self.text_cuts, self.media_tags)
 
-    def renderer(self) -> Callable[..., Sample]:
-        """`render` with its look-ups done once, for many rows."""
-        return functools.partial(self._render, self.text_encoder, self.template_variables, self.end_token)
+    def renderer(self, with_positions: bool = True) -> Callable[..., Sample]:
+        """`render` with its look-ups done once, for many rows. Measuring them needs no positions."""
+        positions = self.positions if with_positions else lambda length, _: np.empty((0, length), np.float32)
+        return functools.partial(self._render, self.text_encoder, self.template_variables, self.end_token, positions)
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> Sample:
         """Token ids, labels and positions, without decoding any media."""
@@ -143,6 +145,7 @@ class OmniProcessor(ProcessorMixin):
         encoder: TextEncoder,
         variables: dict[str, Any],
         end_token: str,
+        positions: Callable[[int, Sequence[Placement]], np.ndarray],
         conversation: Conversation,
         add_generation_prompt: bool = False,
     ) -> Sample:
@@ -184,7 +187,9 @@ class OmniProcessor(ProcessorMixin):
                 answering = False
                 if speech is not None and not add_generation_prompt:
                     utterances.append(Utterance(speech, self.speech_frames(speech), len(ids) - 1))
-        return Sample(np.array(ids), np.array(labels), self.positions(len(ids), placements), placements, utterances)
+        return Sample(
+            np.array(ids, np.int64), np.array(labels, np.int64), positions(len(ids), placements), placements, utterances
+        )
 
     def encode(self, rows: Sequence[Any], add_generation_prompt: bool = True, padding_side: str = "left") -> Any:
         """A padded batch of conversations in any dialect, rendered exactly as training renders them.

@@ -117,4 +117,4 @@ class Sample:
 
     @property
     def label_count(self) -> int:
-        return int((self.labels[1:] != IGNORED).sum())
+        return int(np.count_nonzero(self.labels[1:] != IGNORED))

@@ -110,7 +110,7 @@ class PackStream(Dataset[Slot]):
             place, taken = buffer[-1].after, 0
 
     def _usable(self, rows: Iterator[tuple[Place, str, Any]]) -> Iterator[_Row]:
-        render = self.processor.renderer()
+        render = self.processor.renderer(with_positions=False)
         for place, origin, conversation in rows:
             try:
                 counts = measure_row(render, conversation)

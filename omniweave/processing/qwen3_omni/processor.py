@@ -90,14 +90,14 @@ class Qwen3OmniProcessor(ReadsMediaFiles, OmniProcessor, Qwen3OmniMoeProcessor):
         if media.kind == "audio":
             assert not isinstance(media.source, tuple)
             clip = MelFrames.of(media.source, self.feature_extractor)
-            ids = np.r_[audio_start, np.full(clip.tokens, self.audio_token_id), audio_end]
+            ids = np.repeat([audio_start, self.audio_token_id, audio_end], [1, clip.tokens, 1])
             return ids, [Placement(clip, 1 + np.arange(clip.tokens))]
 
         pictures, seconds = (self._plan_image(media), 0.0) if media.kind == "image" else self._plan_video(media)
         pad = self.image_token_id if media.kind == "image" else self.video_token_id
         sound = self._soundtrack(media)
         if sound is None:
-            ids = np.r_[vision_start, np.full(pictures.tokens, pad), vision_end]
+            ids = np.repeat([vision_start, pad, vision_end], [1, pictures.tokens, 1])
             return ids, [Placement(pictures, 1 + np.arange(pictures.tokens), seconds)]
 
         clip = MelFrames.of(sound, self.feature_extractor)
