@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -174,10 +175,22 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def _import_command(name: str) -> Any:
+    """Collecting garbage among the libraries' objects, as they load and at exit, is a quarter of a short command."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        importlib.import_module(f"omniweave.cli.{options.command.replace('-', '_')}").run(options)
+        owns_process = arguments is None
+        load = _import_command if owns_process else importlib.import_module
+        load(f"omniweave.cli.{options.command.replace('-', '_')}").run(options)
     except (OmniweaveError, OSError) as error:
         # A loader worker's error arrives wrapped in that worker's traceback.
         sys.exit(f"omniweave: {str(error).rpartition(f'{type(error).__name__}: ')[2].strip()}")
