@@ -81,7 +81,7 @@ def test_attention_over_segments(kernel, causal, monkeypatch):
     if kernel == "_BlockwiseKernel" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     monkeypatch.setattr("omniweave.modeling.attention.kernel_for", lambda *_: getattr(attention_kernels, kernel)())
-    queries, keys = np.array([3, 1, 17, 200, 529, 131]), np.array([3, 9, 40, 200, 594, 801])
+    queries, keys = np.array([3, 1, 17, 200, 529, 131, 771]), np.array([3, 9, 40, 200, 594, 801, 771])
     segments = Segments(np.r_[0, queries.cumsum()], np.r_[0, keys.cumsum()], causal)
     blocks = [torch.ones(q, k).tril(k - q if causal else k) for q, k in zip(queries, keys, strict=True)]
 
@@ -90,7 +90,7 @@ def test_attention_over_segments(kernel, causal, monkeypatch):
         weights = scores.masked_fill(torch.block_diag(*blocks) == 0, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)).flatten(1)
 
-    inputs = randoms((881, 6, 10), (1647, 2, 10), (1647, 2, 10))
+    inputs = randoms((1652, 6, 10), (2418, 2, 10), (2418, 2, 10))
     assert_same_tensors(results(lambda *each: attention(*each, segments, 2.5), *inputs), results(plain, *inputs), 1e-5)
 
 
